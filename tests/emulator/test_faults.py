@@ -43,6 +43,11 @@ TCGEN05 = f"""{ALLOCATE} {INIT} {FILL} ld.shared.b32 b, [base+5120];
     @leader tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{BARRIER}]; {WAIT}
     and.b32 a, tid, 96; mad.lo.u32 a, a, 65536, b; tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [a+7];
     tcgen05.wait::ld.sync.aligned; bar.sync 1; {FREE}"""
+# Warps w and w + 4 each write 16 rows of a quarter, and then read all 32.
+HALVES = f"""{ALLOCATE} {SYNC} ld.shared.b32 b, [base+5120]; and.b32 a, tid, 96; mad.lo.u32 a, a, 65536, b;
+    shr.u32 r1, tid, 7; mad.lo.u32 r1, r1, 0x100000, a; tcgen05.st.sync.aligned.16x128b.x1.b32 [r1], {{tid, tid}};
+    tcgen05.wait::st.sync.aligned; bar.sync 1; tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [a+3];
+    tcgen05.wait::ld.sync.aligned; bar.sync 2; {FREE}"""
 SPARSE = """mov.b32 a, 0x4e4e4e4e; mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32.f16.f16.f32
     {r0, r1, r2, r3}, {b, b, b, b}, {b, b, b, b}, {r0, r1, r2, r3}, a, 0;"""
 SCALED = """mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale.scale_vec::2X.f32.e2m1.e2m1.f32.ue8m0
@@ -176,6 +181,12 @@ CASES = [
     case("sums-not-cleared", 100, TCGEN05, "0x08020010, 0", "0x08020010, 1", "unwritten: tensor-memory", **WARPGROUP),
     case("column-not-allocated", 100, TCGEN05, "[a+7]", "[a+-1]", "not all allocated", **WARPGROUP),
     case("another-warps-rows", 100, TCGEN05, "tid, 96", "tid, 32", "this warp's rows", **WARPGROUP),
+    case("same-half-twice", 100, HALVES, "0x100000", "0", "race: this write of tensor-memory", block=256),
+    case("other-half-not-awaited", 100, HALVES, "bar.sync 1;", "", "race|unwritten", block=256),
+    case("other-half-unwritten", 100, HALVES, "tcgen05.st", "setp.lt.u32 p, tid, 128; @p tcgen05.st", "unwritten",
+         block=256),
+    case("column-beyond-the-half", 100, HALVES, "[a+3]", "[a+4]", "unwritten", block=256),
+    case("half-misaligned", 100, HALVES, "0x100000", "0x80000", "misaligned: 16 rows", block=256),
     case("freed-while-in-use", 100, TCGEN05, "bar.sync 1;", "", "race|not all allocated", **WARPGROUP),
     case("never-freed", 100, TCGEN05, FREE, "", "without freeing", **WARPGROUP),
     case("allocation-size", 100, TCGEN05, "5120], 32", "5120], 48", "not a power of two", **WARPGROUP),

@@ -221,6 +221,7 @@ KERNELS = [
     *[Triton(sm, "descriptors", element, (128, 128, 64), "decoded") for sm in (90, 100) for element in HALVES],
     Triton(90, "descriptors", "bf16", (128, 128, 64), "narrowed"),
     Triton(100, "descriptors", "bf16", (128, 128, 64), "specialized"),
+    Triton(100, "fragments", "bf16", (128, 64, 64), "16x128b"),
     Triton(120, "descriptors", "bf16", (64, 64, 64)),
     *[Triton(sm, "scaled", element, (128, 128, 128), name) for sm in (100, 120) for name, element in SCALED.items()],
     *[Wmma(sm, function) for sm in (70, 75) if toolchain.compiles_for(sm) for function in WMMA],

@@ -1,4 +1,4 @@
-"""Compiles Triton GEMMs, c[m, n] = a[m, k] b[n, k]^T, without a GPU.
+"""Compiles Triton and Gluon GEMMs, c[m, n] = a[m, k] b[n, k]^T, without a GPU.
 
 A script, run with the pinned Triton on its path. It reads a JSON request and writes JSON to the file that it is given.
 """
@@ -11,6 +11,11 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia import blackwell
+from triton.experimental.gluon.language.nvidia.blackwell import mbarrier
 
 
 @triton.jit
@@ -61,16 +66,48 @@ def scaled(
     tl.store(c + rows[:, None] * n + columns[None, :], sums)
 
 
+@gluon.jit
+def tile(corner, stride, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return corner + rows[:, None] * stride + columns[None, :]
+
+
+@gluon.jit
+def fragments(a, b, c, m, n, k, BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, VARIANT: gl.constexpr):
+    """A is stored to tensor memory in the shape VARIANT, from the registers in which Triton says that it belongs."""
+    element: gl.constexpr = a.dtype.element_ty
+    x = blackwell.allocate_tensor_memory(element, (BM, BK), blackwell.TensorMemoryLayout((BM, BK), 1))
+    y = gl.allocate_shared_memory(element, (BN, BK), gl.NVMMASharedLayout.get_default_for((BN, BK), element))
+    sums = blackwell.allocate_tensor_memory(gl.float32, (BM, BN), blackwell.TensorMemoryLayout((BM, BN), 1))
+    coalesced: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    done = mbarrier.allocate_mbarrier()
+    mbarrier.init(done, count=1)
+    row, column = gl.program_id(0) * BM, gl.program_id(1) * BN
+    for step in range(k // BK):
+        x.store(gl.load(tile(a + row * k + step * BK, k, BM, BK, x.get_reg_layout(instr_variant=VARIANT))))
+        y.store(gl.load(tile(b + column * k + step * BK, k, BN, BK, coalesced)))
+        blackwell.fence_async_shared()
+        blackwell.tcgen05_mma(x, y.permute((1, 0)), sums, use_acc=step > 0, mbarriers=[done])
+        mbarrier.wait(done, step % 2)
+    mbarrier.invalidate(done)
+    gl.store(tile(c + row * n + column, n, BM, BN, sums.get_reg_layout()), sums.load())
+
+
 def main():
     request = json.load(sys.stdin)
     function, types, constants = globals()[request["function"]], request["types"], request["constants"]
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     # Without these hints Triton emits no cp.async.
     hints = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(types) if not name.startswith("tensordesc")}
+    options = {
+        "num_warps": 8 if function is fragments else 4,  # Eight share each quarter of tensor memory between two.
+        "num_stages": 3,
+        "ptx_version": 88,  # Drivers refuse PTX that is newer than they are.
+    }
     kernel = triton.compile(
-        ASTSource(function, signature, constants, hints),
+        (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints),
         target=GPUTarget("cuda", request["sm"], 32),
-        options={"num_warps": 4, "num_stages": 3, "ptx_version": 88},  # Drivers refuse PTX that is newer than they are.
+        options=options,
     )
     result = {"ptx": kernel.asm["ptx"], **kernel.metadata._asdict()}
     Path(sys.argv[1]).write_text(json.dumps(result, default=str))

@@ -161,11 +161,12 @@ struct Mbarrier {
 
 struct TensorMemory {
   static constexpr uint32_t kRows = 128, kColumns = 512, kAllocationUnit = 32;
+  static constexpr uint32_t kBandRows = 16;  // the fewest that an instruction touches
 
   std::vector<uint32_t> words;
   uint32_t allocated = 0;  // a bit for each unit of columns
   uint32_t allocation_limit = kColumns;
-  Shadow shadow{Shadow::kTensor};  // a word for each column of 32 rows
+  Shadow shadow{Shadow::kTensor};  // a word for each column of a band
 };
 
 struct Block {

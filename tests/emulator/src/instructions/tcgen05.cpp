@@ -9,9 +9,11 @@ namespace {
 
 constexpr uint32_t kRows = TensorMemory::kRows, kColumns = TensorMemory::kColumns;
 constexpr uint32_t kUnit = TensorMemory::kAllocationUnit, kQuarters = kRows / kLanes;
+constexpr uint32_t kBandRows = TensorMemory::kBandRows;
 
 // An address in tensor memory is `row << 16 | column`.
 uint32_t column_of(uint32_t address) { return address & 0xffff; }
+uint32_t shadow_offset(uint32_t row, uint32_t column) { return 4 * (row / kBandRows * kColumns + column); }
 uint32_t* row_of(Block& block, uint32_t row) { return &block.tensor_memory.words[row * kColumns]; }
 uint32_t units(uint32_t column, uint32_t count) {
   return low_bits((column % kUnit + count + kUnit - 1) / kUnit) << column / kUnit;
@@ -23,16 +25,17 @@ void require_allocated(const TensorMemory& memory, uint32_t column, uint32_t cou
   }
 }
 
-void access_quarter(const Warp& warp, Block& block, uint32_t quarter, uint32_t column, uint32_t count,
-                    const Intent& intent) {
+void access_rows(const Warp& warp, Block& block, uint32_t address, uint32_t rows, uint32_t count,
+                 const Intent& intent) {
+  const uint32_t first = address >> 16, column = column_of(address);
   require_allocated(block.tensor_memory, column, count);
-  block.tensor_memory.shadow.record(warp, 4 * (quarter * kColumns + column), 4 * count, intent);
+  for (uint32_t row = first; row < first + rows; row += kBandRows)
+    block.tensor_memory.shadow.record(warp, shadow_offset(row, column), 4 * count, intent);
 }
 
 void access_all_rows(const Warp& warp, Block& block, uint32_t address, uint32_t count, const Intent& intent) {
   if (address >> 16 != 0) fail(Rule::kOperand, "the tensor-memory address ", hex(address), " is not in row 0");
-  for (uint32_t quarter = 0; quarter < kQuarters; ++quarter)
-    access_quarter(warp, block, quarter, address, count, intent);
+  access_rows(warp, block, address, kRows, count, intent);
 }
 
 uint32_t column_count(const Warp& warp, Slot slot) {
@@ -51,7 +54,7 @@ Action allocate(Decoder& d) {
     if (count > memory.allocation_limit) fail(Rule::kLimit, "an allocation follows a smaller one, or the permit's end");
     if (memory.words.empty()) {
       memory.words.assign(kRows * kColumns, ~0U);
-      memory.shadow.reset(4 * kQuarters * kColumns);
+      memory.shadow.reset(shadow_offset(kRows, 0));
     }
     // From the top, so that code which assumes address 0 fails unless it takes everything.
     uint32_t column = kColumns - count;
@@ -70,33 +73,40 @@ Action deallocate(Decoder& d) {
     TensorMemory& memory = warp.block->tensor_memory;
     const uint32_t column = warp.uniform(address_slot, mask), count = column_count(warp, count_slot);
     access_all_rows(warp, *warp.block, column, count, {Intent::kWrite});  // Nobody may still be using them.
-    for (uint32_t quarter = 0; quarter < kQuarters; ++quarter)
-      memory.shadow.forget(4 * (quarter * kColumns + column), 4 * count);
+    for (uint32_t row = 0; row < kRows; row += kBandRows) memory.shadow.forget(shadow_offset(row, column), 4 * count);
     memory.allocated &= ~units(column, count);
   });
 }
 
-// In the 32x32b shape, each lane has a row, and each register a column.
+// In the 32x32b shape, each lane has a row, and each register a column. In 16x128b, register 2j + h of lane 4g + t is
+// row g + 8h, column 4j + t.
 Action move_rows(Decoder& d, bool is_store) {
-  d.require({"32x32b", "b32"});
+  const std::string_view shape = d.take_one({"32x32b", "16x128b"});
+  const uint32_t rows = shape == "32x32b" ? kLanes : kBandRows;
   const std::vector<Slot> slots = d.operand(is_store ? 1 : 0).slots;
-  d.require({text("x", slots.size())});
-  d.record_form(text("tcgen05.", is_store ? "st" : "ld", ".32x32b.xN.b32"));
+  const uint32_t registers_per_repeat = rows == kLanes ? 1 : 2, columns = slots.size() * kLanes / rows;
+  if (!std::has_single_bit(slots.size())) d.reject();
+  d.require({text("x", slots.size() / registers_per_repeat), "b32"});
+  d.record_form(text("tcgen05.", is_store ? "st." : "ld.", shape, ".xN.b32"));
   return warpwide([=, at = d.address(is_store ? 0 : 1)](Warp& warp, Mask mask) {
-    const uint32_t address = warp.uniform(at.base, mask) + at.offset, quarter = warp.index % kQuarters;
-    if (address >> 16 != quarter * kLanes) {
-      fail(Rule::kOutOfBounds, "this warp's rows of tensor memory start at ", quarter * kLanes, ", not at ",
-           address >> 16);
+    const uint32_t address = warp.uniform(at.base, mask) + at.offset, first = address >> 16;
+    const uint32_t own = warp.index % kQuarters * kLanes;
+    if (first / kLanes * kLanes != own) {
+      fail(Rule::kOutOfBounds, "this warp's rows of tensor memory are ", own, " to ", own + kLanes - 1, ", not ",
+           first);
     }
-    access_quarter(warp, *warp.block, quarter, column_of(address), slots.size(),
-                   {is_store ? Intent::kWrite : Intent::kRead});
+    if (first % rows != 0) fail(Rule::kMisaligned, rows, " rows of tensor memory cannot start at row ", first);
+    access_rows(warp, *warp.block, address, rows, columns, {is_store ? Intent::kWrite : Intent::kRead});
+    uint32_t* corner = row_of(*warp.block, first) + column_of(address);
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
-      uint32_t* words = row_of(*warp.block, quarter * kLanes + lane) + column_of(address);
       for (uint32_t i = 0; i < slots.size(); ++i) {
+        const uint32_t row = rows == kLanes ? lane : lane / 4 + i % 2 * 8;
+        const uint32_t column = rows == kLanes ? i : i / 2 * 4 + lane % 4;
+        uint32_t& word = corner[row * kColumns + column];
         if (is_store) {
-          words[i] = warp.word(slots[i], lane);
+          word = warp.word(slots[i], lane);
         } else {
-          warp.registers[slots[i]][lane] = words[i];
+          warp.registers[slots[i]][lane] = word;
         }
       }
     }
