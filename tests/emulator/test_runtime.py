@@ -43,6 +43,16 @@ def test_code_is_chosen_as_by_a_driver(library, sm, source, binary):
     assert answers(gpu, library.describe_kernel, count=5) == (0, source, binary, 96, 40, (48 << 10) - 40)
 
 
+def test_sm_90_both_ways_of_asking_give_the_driver_s_function(library):
+    Gpu(90)
+    name, no_flags, found = b"cuTensorMapEncodeTiled", ctypes.c_uint64(0), ctypes.c_int(-1)
+    plain, versioned = ctypes.c_void_p(), ctypes.c_void_p()
+    assert library.cudaGetDriverEntryPoint(name, ctypes.byref(plain), no_flags, ctypes.byref(found)) == 0
+    assert library.cudaGetDriverEntryPointByVersion(name, ctypes.byref(versioned), 12000, no_flags, None) == 0
+    assert found.value == 0
+    assert plain.value == versioned.value == ctypes.cast(library.cuTensorMapEncodeTiled, ctypes.c_void_p).value
+
+
 def test_sm_70_has_no_code_among_later_targets(library):
     assert answers(Gpu(70), library.launch) == (Status.NO_KERNEL_IMAGE, 0)
 

@@ -318,6 +318,10 @@ PTX_EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void**
     *result = *function != nullptr ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }
+PTX_EXPORT cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long flags,
+                                               cudaDriverEntryPointQueryResult* result) {
+  return cudaGetDriverEntryPointByVersion(name, function, CUDART_VERSION, flags, result);
+}
 
 PTX_EXPORT cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 PTX_EXPORT cudaError_t cudaPeekAtLastError() { return last_error; }
