@@ -38,16 +38,17 @@ WGMMA = f"""{FILL} wgmma.fence.sync.aligned;
     wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; bar.sync 1; {STORE}"""
 ALLOCATE = "@first_warp tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [base+5120], 32;"
 FREE = "@first_warp tcgen05.dealloc.cta_group::1.sync.aligned.b32 b, 32;"
+WAIT_LD, WAIT_ST = "tcgen05.wait::ld.sync.aligned;", "tcgen05.wait::st.sync.aligned;"
 TCGEN05 = f"""{ALLOCATE} {INIT} {FILL} ld.shared.b32 b, [base+5120];
     @leader tcgen05.mma.cta_group::1.kind::f16 [b], 0x401000080040, 0x401000080040, 0x08020010, 0;
     @leader tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{BARRIER}]; {WAIT}
     and.b32 a, tid, 96; mad.lo.u32 a, a, 65536, b; tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [a+7];
-    tcgen05.wait::ld.sync.aligned; bar.sync 1; {FREE}"""
+    {WAIT_LD} bar.sync 1; {FREE}"""
 # Warps w and w + 4 each write 16 rows of a quarter, and then read all 32.
 HALVES = f"""{ALLOCATE} {SYNC} ld.shared.b32 b, [base+5120]; and.b32 a, tid, 96; mad.lo.u32 a, a, 65536, b;
     shr.u32 r1, tid, 7; mad.lo.u32 r1, r1, 0x100000, a; tcgen05.st.sync.aligned.16x128b.x1.b32 [r1], {{tid, tid}};
-    tcgen05.wait::st.sync.aligned; bar.sync 1; tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [a+3];
-    tcgen05.wait::ld.sync.aligned; bar.sync 2; {FREE}"""
+    {WAIT_ST} bar.sync 1; tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [a+3];
+    {WAIT_LD} bar.sync 2; {FREE}"""
 SPARSE = """mov.b32 a, 0x4e4e4e4e; mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32.f16.f16.f32
     {r0, r1, r2, r3}, {b, b, b, b}, {b, b, b, b}, {r0, r1, r2, r3}, a, 0;"""
 SCALED = """mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale.scale_vec::2X.f32.e2m1.e2m1.f32.ue8m0
@@ -187,6 +188,13 @@ CASES = [
          block=256),
     case("column-beyond-the-half", 100, HALVES, "[a+3]", "[a+4]", "unwritten", block=256),
     case("half-misaligned", 100, HALVES, "0x100000", "0x80000", "misaligned: 16 rows", block=256),
+    case("no-store-wait", 100, HALVES, WAIT_ST, "", "(?s)race: this read .*`tcgen05.st", block=256),
+    case("store-wait-after-the-barrier", 100, HALVES, f"{WAIT_ST} bar.sync 1;", f"bar.sync 1; {WAIT_ST}",
+         "(?s)race: this read .*`tcgen05.st", block=256),
+    case("wait-of-the-wrong-kind", 100, HALVES, WAIT_ST, WAIT_LD, "(?s)race: this read .*`tcgen05.st", block=256),
+    case("no-load-wait", 100, TCGEN05, WAIT_LD, "", "(?s)race: this write .*`tcgen05.ld", **WARPGROUP),
+    case("load-wait-after-the-barrier", 100, TCGEN05, f"{WAIT_LD} bar.sync 1;", f"bar.sync 1; {WAIT_LD}",
+         "(?s)race: this write .*`tcgen05.ld", **WARPGROUP),
     case("freed-while-in-use", 100, TCGEN05, "bar.sync 1;", "", "race|not all allocated", **WARPGROUP),
     case("never-freed", 100, TCGEN05, FREE, "", "without freeing", **WARPGROUP),
     case("allocation-size", 100, TCGEN05, "5120], 32", "5120], 48", "not a power of two", **WARPGROUP),

@@ -29,6 +29,7 @@ def test_exact_with_late_work_and_shuffled_warps(kernel):
 
 AMPERE = Triton(80, "pointers", "fp16", (64, 64, 32))
 HOPPER, BLACKWELL = (Triton(sm, "descriptors", "fp16", (128, 64, 64)) for sm in (90, 100))
+FRAGMENTS = Triton(100, "fragments", "bf16", (128, 64, 64), "16x128b")
 PLANTED = {
     "sm_80-weak-copy-wait": (AMPERE, r"cp.async.wait_group\s+\d", "cp.async.wait_group 9", "race"),
     "sm_80-no-barrier": (AMPERE, r"bar.sync\s+0;", "", "race"),
@@ -37,6 +38,7 @@ PLANTED = {
     "sm_90-wrong-byte-count": (HOPPER, r"(expect_tx[^;]*)24576", r"\g<1>24592", "deadlock"),
     "sm_90-no-mbarrier-wait": (HOPPER, r"mbarrier.try_wait\S* (\S+),[^;]*;", r"mov.pred \1, 1;", "race"),
     "sm_100-no-mbarrier-wait": (BLACKWELL, r"mbarrier.try_wait\S* (\S+),[^;]*;", r"mov.pred \1, 1;", "race"),
+    "sm_100-no-store-wait": (FRAGMENTS, r"tcgen05.wait::st[^;]*;", "", "race"),
 }
 
 

@@ -134,6 +134,7 @@ struct Warp {
   size_t products_issued = 0, products_complete = 0;
   std::vector<size_t> product_groups;  // where each ends
   std::map<uint32_t, TensorQueue> tensor_queues;
+  std::optional<WorkId> tensor_loads, tensor_stores;  // all since the last tcgen05.wait of that kind
 };
 
 struct NamedBarrier {

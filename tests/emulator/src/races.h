@@ -46,7 +46,7 @@ struct Moment {
 };
 
 // Who touches the memory. The last two are the async proxy.
-enum class Unit : uint8_t { kThread, kCpAsync, kBulkCopy, kTensorCore };
+enum class Unit : uint8_t { kThread, kCpAsync, kTensorMove, kBulkCopy, kTensorCore };
 
 // An access that is about to happen.
 struct Intent {

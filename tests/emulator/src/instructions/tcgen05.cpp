@@ -1,5 +1,6 @@
 // Blackwell's tensor memory, and the products that accumulate in it.
 #include <algorithm>
+#include <utility>
 
 #include "instructions/matrix.h"
 #include "instructions/shared_address.h"
@@ -96,7 +97,10 @@ Action move_rows(Decoder& d, bool is_store) {
            first);
     }
     if (first % rows != 0) fail(Rule::kMisaligned, rows, " rows of tensor memory cannot start at row ", first);
-    access_rows(warp, *warp.block, address, rows, columns, {is_store ? Intent::kWrite : Intent::kRead});
+    std::optional<WorkId>& work = is_store ? warp.tensor_stores : warp.tensor_loads;
+    if (!work) work = warp.cluster().new_work();
+    const Intent intent = {is_store ? Intent::kWrite : Intent::kRead, kWholeWarp, Unit::kTensorMove, false, *work};
+    access_rows(warp, *warp.block, address, rows, columns, intent);
     uint32_t* corner = row_of(*warp.block, first) + column_of(address);
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       for (uint32_t i = 0; i < slots.size(); ++i) {
@@ -110,6 +114,14 @@ Action move_rows(Decoder& d, bool is_store) {
         }
       }
     }
+  });
+}
+
+// The data moves at issue, but the accesses are ordered before nothing until this wait.
+Action wait_for_moves(std::optional<WorkId> Warp::* moves) {
+  return warpwide([=](Warp& warp, Mask) {
+    if (const std::optional<WorkId> work = std::exchange(warp.*moves, std::nullopt))
+      warp.cluster().work[*work].completions.push_back({warp.agent, warp.now()});
   });
 }
 
@@ -321,7 +333,8 @@ Action decode_tcgen05(Decoder& d) {
   if (d.take("dealloc")) return deallocate(d);
   if (d.take("relinquish_alloc_permit"))
     return warpwide([](Warp& w, Mask) { w.block->tensor_memory.allocation_limit = 0; });
-  if (!d.take_any({"wait::ld", "wait::st"}).empty()) return no_effect();
+  if (d.take("wait::ld")) return wait_for_moves(&Warp::tensor_loads);
+  if (d.take("wait::st")) return wait_for_moves(&Warp::tensor_stores);
   return move_rows(d, d.take_one({"ld", "st"}) == "st");
 }
 
