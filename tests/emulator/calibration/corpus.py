@@ -76,6 +76,10 @@ class Triton:
             types = [f"tensordesc<{name}[{y},{x}]>" for name, (y, x) in zip(self.types, boxes, strict=True)]
         else:
             types = [f"*{name}" for name in self.types]
+        if self.function == "multicast":  # The blocks split a's rows, and both have all of b.
+            for i, (rows, split) in enumerate([(bm, 1), (bn, 0)]):
+                layout = f"NVMMASharedLayout({2 * bk}, 16, cga_layout=[[{split}, 0]])"
+                types[i] = f"tensordesc<{self.element}[{rows},{bk}],{layout}>"
         constants = {"BM": bm, "BN": bn, "BK": bk, "VARIANT": self.variant}
         request = {"sm": self.sm, "function": self.function, "types": types + ["i32"] * 3, "constants": constants}
         script = HERE / "triton_kernels.py"
@@ -96,16 +100,15 @@ class Triton:
         a, a_values, *a_scales = self._operand(rng, m, k, self.types[0])
         b, b_values, *b_scales = self._operand(rng, n, k, self.types[1])
         arrays = [gpu.array(x) for x in (a, b, np.full((m, n), -1, DTYPES[self.types[2]]), *a_scales, *b_scales)]
-        arguments = arrays
-        if self.function == "descriptors":
-            pairs = zip(arrays, kernel["tensordesc_meta"], strict=True)
-            arguments = [part for array, layout in pairs for part in self._descriptor(gpu, array, layout)]
+        layouts = kernel["tensordesc_meta"] or []  # of the first few arrays
+        pairs = zip(arrays, layouts, strict=False)
+        descriptors = [part for array, layout in pairs for part in self._descriptor(gpu, array, layout)]
         unused_scratch = [ctypes.c_void_p(), ctypes.c_void_p()]
         gpu.launch_ptx(
             edit(kernel["ptx"]),
             kernel["name"],
-            [*arguments, m, n, k, *unused_scratch],
-            grid=(M // self.tile[0], N // self.tile[1]),
+            [*descriptors, *arrays[len(layouts) :], m, n, k, *unused_scratch],
+            grid=(M // self.tile[0] * kernel["num_ctas"], N // self.tile[1]),
             block=32 * kernel["num_warps"],
             shared=kernel["shared"],
         )
@@ -175,12 +178,13 @@ class Cutlass:
 class Wmma:
     sm: int
     function: str
+    source: str = "wmma"
 
     def __str__(self):
         return f"sm_{self.sm}-toolkit-wmma-{self.function}"
 
     def compile(self):
-        return toolchain.compile_object(HERE / "toolkit_wmma.cu", self.sm, folder=CACHE / "calibration")
+        return toolchain.compile_object(HERE / f"toolkit_{self.source}.cu", self.sm, folder=CACHE / "calibration")
 
     def run(self, gpu):
         """Returns the kernel's result and the right one."""
@@ -219,11 +223,14 @@ KERNELS = [
     *[Triton(sm, "pointers", "fp16", (128, 128, 64), "transposed") for sm in (90, 100)],
     *[Triton(sm, "descriptors", "fp16", (128, 64, depth)) for sm in (90, 100) for depth in (16, 32, 64)],
     *[Triton(sm, "descriptors", element, (128, 128, 64), "decoded") for sm in (90, 100) for element in HALVES],
+    *[Triton(sm, "descriptors", "fp32", (128, 64, 32), "decoded") for sm in (90, 100)],
     Triton(90, "descriptors", "bf16", (128, 128, 64), "narrowed"),
     Triton(100, "descriptors", "bf16", (128, 128, 64), "specialized"),
     Triton(100, "fragments", "bf16", (128, 64, 64), "16x128b"),
+    Triton(100, "multicast", "bf16", (256, 64, 64)),
     Triton(120, "descriptors", "bf16", (64, 64, 64)),
     *[Triton(sm, "scaled", element, (128, 128, 128), name) for sm in (100, 120) for name, element in SCALED.items()],
+    Wmma(90, "bulk_row_col", "bulk"),
     *[Wmma(sm, function) for sm in (70, 75) if toolchain.compiles_for(sm) for function in WMMA],
     *[Cutlass(75, "warp", macro) for macro in ("MMA_F16", "MMA_S8", "MMA_S4", "WMMA")],
     Cutlass(80, "warp", "SPARSE"),

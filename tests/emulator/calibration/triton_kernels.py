@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia import blackwell
-from triton.experimental.gluon.language.nvidia.blackwell import mbarrier
+from triton.experimental.gluon.language.nvidia.blackwell import mbarrier, tma
 
 
 @triton.jit
@@ -93,6 +93,29 @@ def fragments(a, b, c, m, n, k, BM: gl.constexpr, BN: gl.constexpr, BK: gl.const
     gl.store(tile(c + row * n + column, n, BM, BN, sums.get_reg_layout()), sums.load())
 
 
+@gluon.jit
+def multicast(a, b, c, m, n, k, BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, VARIANT: gl.constexpr):
+    """Two blocks share B. Each multiplies its own half of the rows, and tells both when it has read B."""
+    x, y = (
+        gl.allocate_shared_memory(a.dtype, (BM, BK), a.layout),
+        gl.allocate_shared_memory(b.dtype, (BN, BK), b.layout),
+    )
+    halves: gl.constexpr = blackwell.TensorMemoryLayout((BM // 2, BN), 1, a.layout.cga_layout)
+    sums = blackwell.allocate_tensor_memory(gl.float32, (BM, BN), halves)
+    full, empty = mbarrier.allocate_mbarrier(), mbarrier.allocate_mbarrier()
+    mbarrier.init(full, count=1)
+    mbarrier.init(empty, count=blackwell.tcgen05_mma_barrier_count([x, y], multicast=True, two_ctas=False))
+    row, column = gl.program_id(0) * BM, gl.program_id(1) * BN
+    for step in range(k // BK):
+        mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
+        tma.async_load(a, [row, step * BK], full, x)
+        tma.async_load(b, [column, step * BK], full, y, multicast=True)
+        mbarrier.wait(full, step % 2)
+        blackwell.tcgen05_mma(x, y.permute((1, 0)), sums, use_acc=step > 0, multicast=True, mbarriers=[empty])
+        mbarrier.wait(empty, step % 2)
+    gl.store(tile(c + row * n + column, n, BM, BN, sums.get_reg_layout()), sums.load())
+
+
 def main():
     request = json.load(sys.stdin)
     function, types, constants = globals()[request["function"]], request["types"], request["constants"]
@@ -101,6 +124,7 @@ def main():
     hints = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(types) if not name.startswith("tensordesc")}
     options = {
         "num_warps": 8 if function is fragments else 4,  # Eight share each quarter of tensor memory between two.
+        "num_ctas": 2 if function is multicast else 1,
         "num_stages": 3,
         "ptx_version": 88,  # Drivers refuse PTX that is newer than they are.
     }
