@@ -1,10 +1,12 @@
 """Times `gllm_ext.linear` on a GPU, beside cuBLAS, torch's int4 kernel and a copy; see docs/performance.md."""
 
 import argparse
+import os
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,8 @@ import gllm_ext
 
 # Llama-8B's. The last is its output layer, the only one so long that the gap between two launches does not show.
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
+TOKEN_COUNTS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096]
+FOUR_BIT = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
 INT4_GROUP = 32
 Call = Callable[[], object]
 
@@ -23,13 +27,13 @@ Call = Callable[[], object]
 class Bench:
     """A rehearsal puts everything on the CPU, in small sizes. Its figures mean nothing."""
 
-    def __init__(self, is_rehearsal: bool) -> None:
+    def __init__(self, is_rehearsal: bool, dtype: torch.dtype) -> None:
         self.is_rehearsal = is_rehearsal
         self.device = torch.device("cpu" if is_rehearsal else "cuda")
         self.rotated_bytes = 1 << 18 if is_rehearsal else 8 * torch.cuda.get_device_properties().L2_cache_size
         self.shapes = [(256, 256), (64, 512)] if is_rehearsal else SHAPES
         self.has_bf16 = is_rehearsal or torch.cuda.get_device_capability() >= (8, 0)
-        self.dtype = torch.bfloat16 if self.has_bf16 else torch.float16
+        self.dtype = dtype
 
     def wait(self) -> None:
         if not self.is_rehearsal:
@@ -69,6 +73,10 @@ class Bench:
         copies = self.rotated_bytes // sum(operand.nbytes for operand in operands) + 1
         return self.device_seconds([partial(multiply, *map(torch.clone, operands)) for _ in range(copies)])
 
+    def plan(self, format: str, tokens: int, rows: int, columns: int) -> gllm_ext.Plan:
+        arch = "sm_90" if self.is_rehearsal else None
+        return gllm_ext.explain(format, tokens, rows, columns, dtype=self.dtype, arch=arch)
+
     def weight(self, format: str, rows: int, columns: int) -> gllm_ext.QuantizedTensor:
         some = random_blocks(format, min(rows, 512), columns).to(self.device)
         return gllm_ext.QuantizedTensor.from_blocks(some.repeat(rows // len(some) + 1, 1)[:rows], format)
@@ -97,22 +105,58 @@ def int4_seconds(bench: Bench, x: torch.Tensor, rows: int) -> float:
 def products(bench: Bench, formats: Sequence[str], token_counts: Sequence[int]) -> None:
     ceiling = copy_rate(bench)
     print(f"Copy bandwidth: {ceiling / 1e9:.0f} GB/s. Activations are {bench.dtype}.\n")
-    print("| weight | tokens | format | µs | of copy bandwidth | against cuBLAS | against torch's int4 |")
-    print("|---|---|---|---|---|---|---|")
+    print("| weight | tokens | format | plan | µs | planned µs | of copy bandwidth | against cuBLAS | torch's int4 |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    shares, ratios = [], []
     for rows, columns in bench.shapes:
         weights = {format: bench.weight(format, rows, columns) for format in formats}
         for tokens in token_counts:
             x = torch.randn(tokens, columns, dtype=bench.dtype, device=bench.device)
             dense = bench.rotated_seconds(partial(F.linear, x), x.new_empty(rows, columns).normal_())
-            int4 = int4_seconds(bench, x, rows) if bench.has_bf16 else None
+            int4 = int4_seconds(bench, x.bfloat16(), rows) if bench.has_bf16 and tokens <= 128 else None
             for format, weight in weights.items():
                 expected = x.float() @ weight.dequantize().T
                 if not (gllm_ext.linear(x, weight) - expected).norm() < 0.02 * expected.norm():
                     raise SystemExit(f"{format} is wrong at {rows}x{columns} for {tokens} tokens")
                 ours = bench.rotated_seconds(partial(gllm_ext.linear, x), weight)
-                cells = [f"{rows}x{columns}", str(tokens), format, f"{ours * 1e6:.1f}"]
-                cells += [f"{weight.nbytes / ours / ceiling:.0%}", f"{dense / ours:.2f}x"]
+                plan, share = bench.plan(format, tokens, rows, columns), weight.nbytes / ours / ceiling
+                cells = [f"{rows}x{columns}", str(tokens), format, describe(plan), f"{ours * 1e6:.1f}"]
+                cells += [f"{plan.cost * 1e6:.1f}", f"{share:.0%}", f"{dense / ours:.2f}x"]
                 print("| " + " | ".join([*cells, f"{int4 / ours:.2f}x" if int4 else ""]) + " |", flush=True)
+                if format in FOUR_BIT:
+                    ratios.append((dense / ours, " ".join(cells[:3])))
+                    shares += [(share, " ".join(cells[:3]))] * (tokens <= 16 and (rows, columns) == bench.shapes[1])
+    if shares:
+        print("\n4 bits, up to 16 tokens: at least {:.0%} of copy bandwidth, at {} (target 85%).".format(*min(shares)))
+    if ratios:
+        print("\n4 bits, any size: at least {:.2f}x cuBLAS, at {} (target 0.9x).".format(*min(ratios)))
+
+
+def describe(plan: gllm_ext.Plan) -> str:
+    if not plan.kernel.startswith("gemm"):
+        return plan.kernel
+    return f"{plan.unit} {plan.tile[0]}x{plan.tile[1]}, split {plan.split_k}, cluster {plan.cluster}"
+
+
+def paths(bench: Bench) -> None:
+    """Whether the planner is right about its crossovers."""
+    (rows, columns), names = bench.shapes[1], ["gemv", bench.plan("q4_k", 64, 4096, 4096).unit, "cublas"]
+    weight = bench.weight("q4_k", rows, columns)
+    print(
+        f"\n| q4_k, {rows}x{columns} | planned | {' | '.join(f'{name} µs' for name in names)} |\n|---|---|---|---|---|"
+    )
+    for tokens in (1, 2, 4, 8, 512, 4096):
+        x, cells = torch.randn(tokens, columns, dtype=bench.dtype, device=bench.device), []
+        for name in names:
+            with mock.patch.dict(os.environ, GLLM_CUDA_UNIT=name):
+                is_hopeless = name == "gemv" and tokens > 8
+                cells.append(
+                    "" if is_hopeless else f"{bench.rotated_seconds(partial(gllm_ext.linear, x), weight) * 1e6:.1f}"
+                )
+        print(
+            f"| {tokens} tokens | {bench.plan('q4_k', tokens, rows, columns).kernel} | {' | '.join(cells)} |",
+            flush=True,
+        )
 
 
 def launch_overhead(bench: Bench) -> None:
@@ -144,10 +188,9 @@ def crossover(bench: Bench) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--formats", nargs="+", default=["q4_0", "q4_k", "q6_k", "q8_0", "iq4_xs", "mxfp4", "iq2_xs", "bf16"]
-    )
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 8, 512])
+    parser.add_argument("--formats", nargs="+", default=["q4_0", "q4_k", "iq4_xs", "mxfp4", "q6_k", "q8_0"])
+    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKEN_COUNTS)
     parser.add_argument("--rehearse", action="store_true", help="try this script out on the CPU")
     args = parser.parse_args()
 
@@ -158,9 +201,10 @@ def main() -> None:
         if args.rehearse
         else f"{device.name}, {device.capability}."
     )
-    bench = Bench(args.rehearse)
+    bench = Bench(args.rehearse, getattr(torch, args.dtype))
     with torch.no_grad():
         products(bench, args.formats, args.tokens)
+        paths(bench)
         launch_overhead(bench)
         crossover(bench)
 

@@ -10,9 +10,11 @@ from gllm_ext._checkpoints import load_gguf
 from gllm_ext._convert import quantize_model
 from gllm_ext._devices import DeviceInfo, device_info
 from gllm_ext._errors import DeviceNotFoundError, DriverError, Error, FormatError, KernelLaunchError
+from gllm_ext._explain import explain
 from gllm_ext._formats import FormatInfo, formats
 from gllm_ext._headers import include_dir
 from gllm_ext._models import load_model, load_tokenizer
+from gllm_ext._planner import Plan
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor, linear
 
@@ -24,8 +26,10 @@ __all__ = [
     "FormatError",
     "FormatInfo",
     "KernelLaunchError",
+    "Plan",
     "QuantizedTensor",
     "device_info",
+    "explain",
     "formats",
     "include_dir",
     "linear",

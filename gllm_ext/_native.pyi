@@ -24,3 +24,22 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+
+MAX_GEMV_TOKENS: int
+RECORD_COLUMNS: int
+SLICE_BYTES: int
+TOKEN_MULTIPLE: int
+
+class Tiling:
+    tokens: int
+    rows: int
+    threads: int
+    registers: int
+    stages: int
+    shared_bytes: int
+
+def gemm_tilings(family: str, format: str, type: str, /) -> list[Tiling]: ...
+def gemv_shape(
+    format: str, type: str, tokens: int, rows: int, columns: int, sm: int, sm_count: int, /
+) -> tuple[int, int, int, int]: ...
+def decoding_instructions(format: str, /) -> float: ...

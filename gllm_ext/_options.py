@@ -14,7 +14,8 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 ACTIVATIONS = tuple(ACTIVATION_FUNCTIONS)
 PRECISIONS = ("auto", "exact", "int8")
-COMPUTE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FORMAT_OF_DTYPE = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+COMPUTE_DTYPES = tuple(FORMAT_OF_DTYPE)
 
 
 def check_precision(precision: str) -> None:

@@ -14,7 +14,7 @@ from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES
 from gllm_ext._tensor import QuantizedTensor, embedding, linear
 
 _ROWS, _COLUMNS = 21, 2400  # about; neither fills its tiles, and a GPU's warps take more than one turn
-_TOKENS = (1, 3, 8, 21)  # Each has another kernel on some device.
+_TOKENS = (1, 3, 8, 21, 70)  # Each has another kernel on some device.
 # Of each output, relative to the root of the sum of its squared terms.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
 
@@ -78,7 +78,7 @@ class FormatCheck:
         yield _Case("row lookup", lambda other: embedding(indices.to(other.device), other), floats[indices])
         for dtype in COMPUTE_DTYPES:
             yield _Case(f"dequantize to {dtype}", partial(QuantizedTensor.dequantize, dtype=dtype), floats.to(dtype))
-            for tokens, activation in zip(_TOKENS, ACTIVATIONS, strict=True):
+            for tokens, activation in zip(_TOKENS, (*ACTIVATIONS, None), strict=True):
                 x = torch.randn(tokens, floats.shape[1], generator=self._random).to(dtype)
                 bias = torch.randn(_ROWS, generator=self._random)
                 size = (x.float().square() @ floats.square().T + bias.square()).sqrt()
@@ -88,5 +88,5 @@ class FormatCheck:
                     yield _Case(name, partial(product, x), product(x.float(), weight), _TOLERANCES[dtype] * size)
 
 
-def _product(x: Tensor, weight: QuantizedTensor, *, bias: Tensor, activation: str, precision: str) -> Tensor:
+def _product(x: Tensor, weight: QuantizedTensor, *, bias: Tensor, activation: str | None, precision: str) -> Tensor:
     return linear(x.to(weight.device), weight, bias.to(weight.device), activation=activation, precision=precision)

@@ -3,6 +3,8 @@ import torch
 
 from gllm_ext import _native
 
+pytest.register_assert_rewrite("support")
+
 
 @pytest.fixture(autouse=True)
 def _seed():

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "bindings/arguments.h"
+#include "bindings/catalogue.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
 #include "cpu/linear.h"
@@ -183,4 +184,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("quantize", quantize);
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
+  define_catalogue(module);
 }

@@ -2,12 +2,16 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <map>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "bindings/arguments.h"
+#include "bindings/catalogue.h"
 #include "bindings/cuda_errors.h"
 #include "bindings/tensor.h"
+#include "cuda/gemm/gemm.h"
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
 
@@ -57,6 +61,24 @@ int device_count() {
     raise_for_start(failure);
   }
   return count;
+}
+
+// The compute capability, as in 90, and the number of SMs.
+std::pair<int, int> describe_device(py::handle packed) {
+  const int device = destination_of(device_of(packed, "packed")).device;
+  try {
+    const int major = cuda::device_attribute(cudaDevAttrComputeCapabilityMajor, device);
+    return {10 * major + cuda::device_attribute(cudaDevAttrComputeCapabilityMinor, device),
+            cuda::device_attribute(cudaDevAttrMultiProcessorCount, device)};
+  } catch (const cuda::Failure& failure) {
+    raise_for(failure, device);
+  }
+}
+
+std::map<Name, Name> gemm_targets() {
+  std::map<Name, Name> targets;
+  for (const Name family : cuda::kFamilyNames) targets[family] = cuda::gemm_targets(find_family(family));
+  return targets;
 }
 
 int64_t packed_bytes(Name format, int64_t rows, int64_t columns) {
@@ -111,18 +133,49 @@ void decode_rows(py::handle packed, Name format, int64_t rows, int64_t columns, 
   launch_on(device, [&](const cuda::Queue& queue) { decode(call, queue); });
 }
 
+Linear view_product(py::handle x, const PackedMatrix& weight, py::handle bias, std::optional<Name> activation,
+                    py::handle out, Device device) {
+  const Tensor input(x, "x", device);
+  const int64_t pitch = cuda::is_dense(weight.format) ? cuda::dense_pitch(weight.columns) : weight.columns;
+  const Linear call = view_linear(input, pitch, weight, bias, activation, out, device);
+  input.expect_alignment(cuda::kVectorBytes);
+  return call;
+}
+
 void gemv(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle bias,
           std::optional<Name> activation, py::handle out) {
   const Device device = device_of(packed, "packed");
-  const PackedMatrix weight = view_matrix(packed, format, rows, columns, device);
-  const bool is_dense = cuda::is_dense(weight.format);
-  const Tensor input(x, "x", device);
   const Linear call =
-      view_linear(input, is_dense ? cuda::dense_pitch(columns) : columns, weight, bias, activation, out, device);
-  input.expect_alignment(cuda::kVectorBytes);
+      view_product(x, view_matrix(packed, format, rows, columns, device), bias, activation, out, device);
   if (call.tokens > cuda::kMaxGemvTokens) throw py::value_error("x has too many tokens for a GEMV");
   if (call.tokens == 0 || rows == 0) return;
-  launch_on(device, [&](const cuda::Queue& queue) { (is_dense ? cuda::dense_gemv : cuda::gemv)(call, queue); });
+  const auto multiply = cuda::is_dense(call.weight.format) ? cuda::dense_gemv : cuda::gemv;
+  launch_on(device, [&](const cuda::Queue& queue) { multiply(call, queue); });
+}
+
+cuda::Tiling find_tiling(Name family, const Linear& call, int tile_tokens, int stages) {
+  for (const cuda::Tiling& tiling : cuda::tilings(find_family(family), call.weight.format, call.type)) {
+    if (tiling.tokens == tile_tokens && tiling.stages == stages) return tiling;
+  }
+  throw py::value_error("no kernel of " + quoted(family) + " has that type, tile and number of stages");
+}
+
+void gemm(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle bias,
+          std::optional<Name> activation, py::handle out, py::handle workspace, Name family, int tile_tokens,
+          int stages, int parts, int cluster) {
+  const Device device = device_of(packed, "packed");
+  const Linear call =
+      view_product(x, view_matrix(packed, format, rows, columns, device), bias, activation, out, device);
+  if (call.tokens == 0 || rows == 0) return;
+  Tensor(out, "out", device).expect_alignment(cuda::kVectorBytes);
+  const cuda::GemmPlan plan = {find_tiling(family, call, tile_tokens, stages), parts, cluster};
+  float* floats = nullptr;
+  if (const int64_t count = cuda::gemm_workspace(call, plan); count > 0) {
+    const Tensor view(workspace, "workspace", device);
+    if (view.real_type() != Real::f32) throw py::type_error("workspace must be float32");
+    floats = view.expect_size(count).expect_alignment(cuda::kVectorBytes).data<float>();
+  }
+  launch_on(device, [&](const cuda::Queue& queue) { cuda::gemm(call, plan, floats, queue); });
 }
 
 }  // namespace
@@ -132,13 +185,15 @@ PYBIND11_MODULE(_native_cuda, module) {
   using namespace gllm::bindings;
   connect_to_torch();
   module.attr("TARGETS") = GLLM_CUDA_TARGETS;
-  module.attr("MAX_GEMV_TOKENS") = gllm::cuda::kMaxGemvTokens;
+  module.attr("GEMM_TARGETS") = gemm_targets();
   module.attr("ALIGNMENT") = gllm::cuda::kVectorBytes;
   module.def("send_cpu_tensors_to", send_cpu_tensors_to);
   module.def("device_count", device_count);
+  module.def("describe_device", describe_device);
   module.def("packed_bytes", packed_bytes);
   module.def("dense_pitch", dense_pitch);
   module.def("repack", repack);
   module.def("decode_rows", decode_rows);
   module.def("gemv", gemv);
+  module.def("gemm", gemm);
 }

@@ -7,26 +7,57 @@ find_package(CUDAToolkit REQUIRED)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/targets.py ${CMAKE_CUDA_COMPILER}
-  OUTPUT_VARIABLE targets
+  OUTPUT_VARIABLE family_targets
   COMMAND_ERROR_IS_FATAL ANY)
-list(JOIN targets " " target_names)
-message(STATUS "CUDA targets: ${target_names}")
+list(POP_FRONT family_targets all_targets)
+message(STATUS "CUDA targets: ${all_targets}")
+
+if(GLLM_WERROR)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/strict.py)
+endif()
 
 # Every target keeps its PTX, as text: later GPUs compile it, and the tests execute it.
-set(device_flags --no-compress --expt-relaxed-constexpr -fmad=false -Xptxas=-warn-spills,-warn-lmem-usage)
-foreach(target ${targets})
-  string(REPLACE "sm_" "compute_" virtual ${target})
-  list(APPEND device_flags -gencode=arch=${virtual},code=${virtual})
-  if(NOT target STREQUAL virtual)
-    list(APPEND device_flags -gencode=arch=${virtual},code=${target})
-  endif()
-endforeach()
-list(APPEND device_flags -Wno-deprecated-gpu-targets $<$<BOOL:${GLLM_WERROR}>:-Werror=all-warnings>)
+function(gllm_compile_for library targets)
+  set(flags --no-compress --expt-relaxed-constexpr -fmad=false -Xptxas=-warn-spills,-warn-lmem-usage
+            -Wno-deprecated-gpu-targets $<$<BOOL:${GLLM_WERROR}>:-Werror=all-warnings>)
+  separate_arguments(targets)
+  foreach(target ${targets})
+    string(REPLACE "sm_" "compute_" virtual ${target})
+    list(APPEND flags -gencode=arch=${virtual},code=${virtual})
+    if(NOT target STREQUAL virtual)
+      list(APPEND flags -gencode=arch=${virtual},code=${target})
+    endif()
+  endforeach()
+  target_compile_options(${library} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  target_include_directories(${library} PRIVATE ${PROJECT_SOURCE_DIR}/gllm_ext/include)
+  target_link_libraries(${library} PUBLIC gllm_headers CUDA::cudart)
+endfunction()
 
-add_library(gllm_cuda STATIC gemv.cu dequantize.cu dense.cu repack.cu launch.cpp)
-target_compile_options(gllm_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${device_flags}>")
-target_compile_definitions(gllm_cuda INTERFACE GLLM_CUDA_TARGETS="${target_names}")
-target_link_libraries(gllm_cuda PUBLIC gllm_headers CUDA::cudart)
+add_library(gllm_cuda STATIC
+  gemv.cu dequantize.cu dense.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp)
+gllm_compile_for(gllm_cuda "${all_targets}")
+list(JOIN family_targets "\",\"" quoted_targets)
+set_property(SOURCE gemm/gemm.cpp PROPERTY COMPILE_DEFINITIONS GLLM_GEMM_TARGETS="${quoted_targets}")
+target_compile_definitions(gllm_cuda INTERFACE GLLM_CUDA_TARGETS="${all_targets}")
+
+# The next family of GEMMs, in the order of tiling.h. Each type is a compilation of its own, to keep the cores busy.
+macro(gllm_add_family family source)
+  list(POP_FRONT family_targets targets)
+  if(targets)
+    foreach(type ${ARGN})
+      add_library(gllm_${family}_${type} OBJECT gemm/${source})
+      gllm_compile_for(gllm_${family}_${type} "${targets}")
+      target_compile_definitions(gllm_${family}_${type} PRIVATE GLLM_GEMM_FAMILY=${family} GLLM_GEMM_TYPE=${type})
+      target_sources(gllm_cuda PRIVATE $<TARGET_OBJECTS:gllm_${family}_${type}>)
+    endforeach()
+  endif()
+endmacro()
+
+gllm_add_family(sm70 wmma.cu f16)
+gllm_add_family(sm75 mma.cu f16)
+gllm_add_family(sm80 mma.cu f16 bf16 f32)
+gllm_add_family(sm90 wgmma.cu f16 bf16 f32)
+gllm_add_family(sm100 tcgen05.cu f16 bf16 f32)
 
 pybind11_add_module(_native_cuda NO_EXTRAS ../bindings/cuda_errors.cpp ../bindings/cuda_module.cpp)
 target_link_libraries(_native_cuda PRIVATE gllm_cuda gllm_bindings)

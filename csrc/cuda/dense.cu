@@ -1,5 +1,4 @@
 // The kernels for row-major floating-point weights. At a byte or more for each weight, plain FMAs keep up with memory.
-#include <algorithm>
 #include <cmath>
 
 #include "cuda/epilogue.cuh"
@@ -11,16 +10,15 @@
 namespace gllm::cuda {
 namespace {
 
-constexpr int kMaxWarps = 8;
-constexpr int kRows = 4;   // of a block: they share each load of x, and put 64 bytes in flight for each thread
-constexpr int kTurns = 4;  // that a thread should get, to pay for the reduction
+constexpr int kRows = kDenseGemvRows;
 constexpr int kDecodeThreads = 256;
+
+extern __shared__ float partial_sums[][kMaxGemvTokens][kRows];  // of each warp
 
 // The threads of a block take turns at the vectors of its rows, and are added up in a fixed order.
 template <Real Type>
-__global__ void __launch_bounds__(kMaxWarps* kLanes) dense_gemv_kernel(const Linear call) {
+__global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1) dense_gemv_kernel(const Linear call) {
   constexpr int kCount = kVectorBytes / bytes_of(Type);
-  __shared__ float partial_sums[kMaxWarps][kMaxGemvTokens][kRows];
 
   const int64_t pitch = dense_pitch(call.weight.columns);
   const int64_t first_row = int64_t{blockIdx.x} * kRows;
@@ -31,7 +29,7 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes) dense_gemv_kernel(const Lin
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int64_t row = min(first_row + i, call.weight.rows - 1);
-      ptx::load_streaming<kVectorBytes>(call.weight.data + (row * pitch + column) * bytes_of(Type), stored[i].words);
+      ptx::load<kVectorBytes>(call.weight.data + (row * pitch + column) * bytes_of(Type), stored[i].words);
     }
     float weights[kRows][kCount];
 #pragma unroll
@@ -79,7 +77,7 @@ __global__ void __launch_bounds__(kDecodeThreads) decode_dense_kernel(const Deco
   float weights[kRun] = {NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN};
   if (row >= 0 && row < call.matrix.rows)
     load_reals<Type>(call.matrix.data, row * dense_pitch(columns) + column, weights);
-  if (columns % kRun == 0) return store_run(call.out, call.type, out_row * columns + column, weights);
+  if (columns % kRun == 0) return store_reals(call.out, call.type, out_row * columns + column, weights);
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     if (column + i < columns) store_real(call.out, call.type, out_row * columns + column + i, weights[i]);
@@ -102,9 +100,9 @@ constexpr auto kKernels = for_all_formats([](auto id) -> Kernels {
 }  // namespace
 
 void dense_gemv(const Linear& call, const Queue& queue) {
-  const int64_t vectors = packed_bytes(call.weight.format, 1, call.weight.columns) / kVectorBytes;
-  const auto warps = static_cast<int>(std::min<int64_t>(ceil_div(vectors, kTurns * kLanes), kMaxWarps));
-  queue.launch(kKernels[call.weight.format].gemv, {ceil_div(call.weight.rows, kRows), warps * kLanes}, call);
+  const auto [rows, warps, shared_bytes] = gemv_shape(call, queue.sm_count());
+  queue.launch(kKernels[call.weight.format].gemv, {ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes},
+               call);
 }
 
 void decode_dense_rows(const DecodeRows& call, const Queue& queue) {

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kLanes) decode_kernel(const DecodeRows call, c
   for (int i = 0; i < count; ++i) {
     float weights[kRun] = {NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN};
     if (is_valid) decoded.read_run(first_in_tile + i, lane, weights);
-    store_run(call.out, call.type, (first_out + i) * call.matrix.columns + column, weights);
+    store_reals(call.out, call.type, (first_out + i) * call.matrix.columns + column, weights);
   }
 }
 

@@ -15,8 +15,6 @@
 // The MMA leaves columns 2t and 2t + 1 with lane t of each quad, which is the lane that holds their scales.
 //
 // A block has one tile, and its warps take turns at the records. They are added up in a fixed order.
-#include <algorithm>
-
 #include "cuda/epilogue.cuh"
 #include "cuda/kernels.h"
 #include "cuda/ptx/mma.cuh"
@@ -28,30 +26,18 @@
 namespace gllm::cuda {
 namespace {
 
-constexpr int kMaxWarps = 8;             // of a block
-constexpr int kFewTokensWarpsPerSm = 8;  // They hold a decoded record each, in up to 255 registers.
-
-// As many as the registers allow without a spill. Grids have a codebook's entries in flight too.
-template <FormatId Id, Real Type>
-constexpr int kOneTokenWarpsPerSm = [] {
-  if (kEncoding<Id>.is_grid()) return 12;
-  if (Scales<Id>::kGroup < kSpan) return Type == Real::f32 ? 12 : 16;
-  return Type != Real::f32 && kEncoding<Id>[Field::code].bits <= 4 ? 24 : 16;
-}();
-
-constexpr int registers_for(int warps_per_sm) {
-#if __CUDA_ARCH__ == 700
-  warps_per_sm = std::min(warps_per_sm, 16);  // Its products take registers that a tensor core's do not.
+#if __CUDA_ARCH__ < 750
+constexpr bool kIsVolta = true;
+#else
+constexpr bool kIsVolta = false;
 #endif
-  return 65536 / (warps_per_sm * kLanes) / 8 * 8;
-}
 
 #if __CUDA_ARCH__ >= 750
 
 // Adds one step of span `span` to `sums`, of which only that column has a meaning.
 __device__ inline float4 add_products(const uint32_t (&a)[4], const uint32_t (&b)[2], float4 sums, int /*span*/,
                                       uint32_t /*t*/) {
-  return ptx::mma_m16n8k16(a, b, sums);
+  return ptx::mma<Real::f16>(a, b, sums);
 }
 
 // The MMA has added up the lanes' products already.
@@ -61,7 +47,7 @@ __device__ inline float4 gather_products(float4 sums) { return sums; }
 template <bool Negated>
 __device__ inline float4 add_activations(const uint32_t (&b)[2], float4 sums, uint32_t /*t*/) {
   constexpr uint32_t kOnes = twice(Negated ? 0xbc00 : 0x3c00);
-  return ptx::mma_m16n8k16({kOnes, kOnes, kOnes, kOnes}, b, sums);
+  return ptx::mma<Real::f16>({kOnes, kOnes, kOnes, kOnes}, b, sums);
 }
 
 #else  // Volta's MMA has other fragments. Here each lane multiplies its own pairs, and its quad adds them up.
@@ -168,8 +154,7 @@ template <FormatId Id>
 struct Cursor {
   const uint32_t lane = threadIdx.x % kLanes;
   const uint32_t t = lane % 4;
-  // Through a shuffle, so that the compiler knows that a warp never diverges on it.
-  const uint32_t warp = ptx::value_of_lane(threadIdx.x / kLanes, 0);
+  const uint32_t warp = ptx::warp_index();
   const uint32_t columns;
   uint32_t column = warp * kRecordColumns;
   const uint32_t own_pair = lane / 4 * kSpan + 2 * t;  // columns into a record
@@ -213,7 +198,7 @@ __device__ inline void finish_output(const Linear& call, uint32_t token, uint32_
 // Each fragment is used as soon as it is decoded. That takes few registers, and so it is the many warps that keep
 // memory busy.
 template <FormatId Id, Real Type>
-__global__ void __maxnreg__((registers_for(kOneTokenWarpsPerSm<Id, Type>)))
+__global__ void __maxnreg__((gemv_registers(gemv_warps_per_sm(Id, Type, 1), kIsVolta)))
     one_token_kernel(const __grid_constant__ Linear call, const uint32_t records) {
   Cursor<Id> at(call.weight, records);
   float totals[2] = {};
@@ -234,7 +219,7 @@ __global__ void __maxnreg__((registers_for(kOneTokenWarpsPerSm<Id, Type>)))
 // A record is decoded once and held for all the tokens, while the next is on its way. The totals stay in shared memory,
 // so that one kernel serves any number of tokens, of any type.
 template <FormatId Id>
-__global__ void __launch_bounds__(kMaxWarps* kLanes)
+__global__ void __launch_bounds__(kMaxGemvWarps* kLanes)
     few_tokens_kernel(const __grid_constant__ Linear call, const uint32_t records) {
   const uint32_t tokens = call.tokens;
   Cursor<Id> at(call.weight, records);
@@ -270,13 +255,7 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes)
   }
 }
 
-struct Kernel {
-  void (*entry)(Linear, uint32_t);
-  int warps_per_sm;
-};
-
-template <FormatId Id, Real Type>
-constexpr Kernel kOneToken = {one_token_kernel<Id, Type>, kOneTokenWarpsPerSm<Id, Type>};
+using Kernel = void (*)(Linear, uint32_t);
 
 struct Kernels {
   Kernel f32, f16, bf16, few_tokens;
@@ -286,10 +265,8 @@ constexpr auto kKernels = for_all_formats([](auto id) -> Kernels {
   if constexpr (is_dense(id())) {
     return {};
   } else {
-    return {kOneToken<id(), Real::f32>,
-            kOneToken<id(), Real::f16>,
-            kOneToken<id(), Real::bf16>,
-            {few_tokens_kernel<id()>, kFewTokensWarpsPerSm}};
+    return {one_token_kernel<id(), Real::f32>, one_token_kernel<id(), Real::f16>, one_token_kernel<id(), Real::bf16>,
+            few_tokens_kernel<id()>};
   }
 });
 
@@ -302,15 +279,9 @@ Kernel choose_kernel(const Linear& call) {
 }  // namespace
 
 void gemv(const Linear& call, const Queue& queue) {
-  const Kernel kernel = choose_kernel(call);
-  const int64_t tiles = ceil_div(call.weight.rows, kTileRows);
-  const int64_t records = ceil_div(call.weight.columns, kRecordColumns);
-  // As many warps as leave all tiles resident at once, so that there is no thin last wave; then as few as take the same
-  // number of turns, so that none is idle.
-  const int64_t most = std::clamp<int64_t>(queue.sm_count() * kernel.warps_per_sm / tiles, 2, kMaxWarps);
-  const auto warps = static_cast<int>(ceil_div(records, ceil_div(records, most)));
-  const size_t shared_bytes = call.tokens * warps * kTileRows * sizeof(float4);
-  queue.launch(kernel.entry, {tiles, warps * kLanes, shared_bytes}, call, records);
+  const auto [rows, warps, shared_bytes] = gemv_shape(call, queue.sm_count());
+  queue.launch(choose_kernel(call), {ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes}, call,
+               ceil_div(call.weight.columns, kRecordColumns));
 }
 
 }  // namespace gllm::cuda

@@ -1,15 +1,14 @@
-// The CUDA kernels, by way of their launchers. Matrices have the layout of layout.h, and all arrays but a bias and
-// indices are aligned to kVectorBytes.
+// The CUDA kernels, by way of their launchers; the GEMMs are in gemm/gemm.h. Matrices have the layout of layout.h, and
+// all arrays but a bias and indices are aligned to kVectorBytes.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/gemv_shape.h"
 #include "cuda/launch.h"
 #include "gllm/operands.h"
 
 namespace gllm::cuda {
-
-inline constexpr int kMaxGemvTokens = 8;
 
 // Between a format's own blocks, which need no alignment, and the layout. Not for dense formats.
 void pack(const uint8_t* blocks, FormatId format, int64_t rows, int64_t columns, uint8_t* packed, const Queue& queue);

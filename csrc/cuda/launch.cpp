@@ -32,12 +32,28 @@ Queue::~Queue() {
   if (outer_device_ != device_) cudaSetDevice(outer_device_);
 }
 
+void Queue::allow_all_shared_memory(const void* kernel) const {
+  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "launching a kernel");
+}
+
 void Queue::launch_untyped(const void* kernel, Shape shape, void** arguments) const {
   if (shape.blocks == 0) return;
   if (shape.blocks > std::numeric_limits<int32_t>::max()) throw std::length_error("the tensor is too large to launch");
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.is_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const dim3 grid(static_cast<unsigned>(shape.blocks));
-  check(cudaLaunchKernel(kernel, grid, dim3(shape.threads), arguments, shape.shared_bytes, stream_),
-        "launching a kernel");
+  const cudaLaunchConfig_t config = {grid,    dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                                     stream_, attributes,          count};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
 }  // namespace gllm::cuda

@@ -3,7 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
 #include <cstdint>
 #include <stdexcept>
 #include <type_traits>
@@ -33,10 +32,15 @@ class Queue {
 
   int sm_count() const { return device_attribute(cudaDevAttrMultiProcessorCount, device_); }
 
+  // The most, and not what one launch needs, since another thread may be about to launch the same kernel.
+  void allow_all_shared_memory(const void* kernel) const;
+
   struct Shape {
     int64_t blocks;  // none is allowed, and launches nothing
     int threads;
-    size_t shared_bytes = 0;
+    int shared_bytes = 0;
+    int cluster = 1;
+    bool is_early = false;  // only for code that has ptx::wait_for_previous_kernel compiled in
   };
 
   template <class... Parameters>
@@ -45,9 +49,9 @@ class Queue {
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, pointers);
   }
 
- private:
   void launch_untyped(const void* kernel, Shape shape, void** arguments) const;
 
+ private:
   int device_;
   int outer_device_ = 0;
   cudaStream_t stream_;

@@ -8,9 +8,8 @@
 //     | the share of each of 32 lanes | the share of each of 8 quads |
 //
 // - Codes and signs, where there is one for each weight, are dealt to the lanes as those pairs. They are cut into
-// planes
-//   of 8, 4, 2 and 1 bits, and a pair lies at the same place in the two halves of a word, so one mask extracts it. A
-//   word of 4-bit codes stays within one row and one span of 32 columns, as 8-bit and block-scaled MMAs need.
+//   planes of 8, 4, 2 and 1 bits, and a pair lies at the same place in the two halves of a word, so one mask extracts
+//   it. A word of 4-bit codes stays within one row and one span of 32 columns, as 8-bit and block-scaled MMAs need.
 // - Scales are dealt by quarters: lane t has those of columns 64t to 64t + 63, so no two lanes decode the same one.
 // - What cannot be dealt, such as a K-quant's one f16 scale or the index of 8 weights in a grid, belongs to the quad.
 //
@@ -144,6 +143,8 @@ struct Layout {
 template <FormatId Id>
 inline constexpr Layout kLayout(kEncoding<Id>);
 inline constexpr auto kLayouts = for_all_formats([](auto id) { return kLayout<id()>; });
+
+constexpr int bytes_of(Real type) { return type == Real::f32 ? 4 : type == Real::e4m3 ? 1 : 2; }
 
 constexpr bool is_dense(FormatId format) { return kFormats[format].meaning.code == Code::real; }
 

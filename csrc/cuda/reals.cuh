@@ -8,8 +8,6 @@
 
 namespace gllm::cuda {
 
-constexpr int bytes_of(Real type) { return type == Real::f32 ? 4 : type == Real::e4m3 ? 1 : 2; }
-
 // Calls body.operator()<type>(), for a type that tensors compute in.
 template <class Body>
 __device__ inline void with_type(Real type, Body body) {
@@ -42,16 +40,8 @@ __device__ inline void unpack_word(uint32_t word, float* values) {
   if constexpr (Type == Real::f32) {
     values[0] = __uint_as_float(word);
   } else if constexpr (Type == Real::e4m3) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      // An f16 with the same bits is 256 times smaller. Only the NaN's magnitude carries into bit 14 when 1 is added.
-      const uint32_t bytes = __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
-      const uint32_t magnitudes = bytes >> 1 & 0x3f803f80;
-      unpack_word<Real::f16>((bytes & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000),
-                             values + 2 * i);
-      values[2 * i] *= 256.0f;
-      values[2 * i + 1] *= 256.0f;
-    }
+    unpack_word<Real::f16>(ptx::widen_e4m3(word), values);
+    unpack_word<Real::f16>(ptx::widen_e4m3(word >> 16), values + 2);
   } else {
     const float2 pair = Type == Real::f16 ? ptx::unpack_f16(word) : ptx::unpack_bf16(word);
     values[0] = pair.x;
@@ -70,6 +60,17 @@ struct alignas(Count* bytes_of(Type) < kVectorBytes ? Count * bytes_of(Type) : k
 #pragma unroll
     for (int i = 0; i < Count / kPerWord; ++i) unpack_word<Type>(words[i], values + i * kPerWord);
   }
+
+  __device__ void pack(const float (&values)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count / kPerWord; ++i) {
+      if constexpr (Type == Real::f32) {
+        words[i] = __float_as_uint(values[i]);
+      } else {
+        words[i] = ptx::pack<Type>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+  }
 };
 
 template <Real Type, int Count>
@@ -84,21 +85,14 @@ __device__ inline void load_reals(const void* array, Real type, int64_t first, f
   with_type(type, [&]<Real Type>() { load_reals<Type>(array, first, values); });
 }
 
-// `first` is a multiple of kRun.
-__device__ inline void store_run(void* array, Real type, int64_t first, const float (&v)[kRun]) {
-  if (type == Real::f32) {
-    auto* to = reinterpret_cast<float4*>(static_cast<float*>(array) + first);
-    to[0] = {v[0], v[1], v[2], v[3]};
-    to[1] = {v[4], v[5], v[6], v[7]};
-    return;
-  }
-  auto* to = reinterpret_cast<uint4*>(static_cast<uint16_t*>(array) + first);
-  if (type == Real::f16) {
-    *to = {ptx::pack_f16(v[0], v[1]), ptx::pack_f16(v[2], v[3]), ptx::pack_f16(v[4], v[5]), ptx::pack_f16(v[6], v[7])};
-  } else {
-    *to = {ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]), ptx::pack_bf16(v[4], v[5]),
-           ptx::pack_bf16(v[6], v[7])};
-  }
+// `first` is a multiple of Count.
+template <int Count>
+__device__ inline void store_reals(void* array, Real type, int64_t first, const float (&values)[Count]) {
+  with_type(type, [&]<Real Type>() {
+    Elements<Type, Count> elements;
+    elements.pack(values);
+    *reinterpret_cast<Elements<Type, Count>*>(static_cast<uint8_t*>(array) + first * bytes_of(Type)) = elements;
+  });
 }
 
 }  // namespace gllm::cuda

@@ -12,7 +12,7 @@ namespace gllm::cuda {
 
 // Calls body.operator()<I>() for each I below Count, for loops whose index picks an instruction's constants.
 template <int Count, class Body>
-__device__ inline void static_for(Body body) {
+__host__ __device__ inline void static_for(Body body) {
   [&]<int... I>(std::integer_sequence<int, I...>) {
     (body.template operator()<I>(), ...);
   }(std::make_integer_sequence<int, Count>());
@@ -23,7 +23,9 @@ class Record {
  public:
   static constexpr int kBytes = kLayout<Id>.record_bytes();
 
-  __device__ Record(const uint8_t* record, uint32_t lane) {
+  // From a pointer to global memory, or from a ptx::Shared address.
+  template <class Address>
+  __device__ Record(Address record, uint32_t lane) {
     load_share<kLayout<Id>.lane, kLayout<Id>.lane.bytes>(record, lane, lane_);
     load_share<kLayout<Id>.quad, kQuadBytesUsed>(record, lane / 4, quad_);
   }
@@ -46,12 +48,12 @@ class Record {
  private:
   static constexpr int kQuadBytesUsed = ceil_div(kLayout<Id>.kept_position(Field::spare, 0, 0), 8);
 
-  template <Share S, int End, int First = 0>
-  __device__ static void load_share(const uint8_t* record, uint32_t owner, uint32_t* words) {
+  template <Share S, int End, int First = 0, class Address>
+  __device__ static void load_share(Address record, uint32_t owner, uint32_t* words) {
     if constexpr (First < End) {
       constexpr int kChunkBytes = S.chunk_of(First).bytes;
       constexpr int kAddress = S.address(0, First);
-      ptx::load_streaming<kChunkBytes, kAddress>(record + owner * kChunkBytes, words + First / 4);
+      ptx::load<kChunkBytes, kAddress>(record + owner * kChunkBytes, words + First / 4);
       load_share<S, End, First + kChunkBytes>(record, owner, words);
     }
   }

@@ -73,9 +73,9 @@ class Spans {
 #pragma unroll
     for (int i = 0; i < kSpanRuns; ++i) {
       const float2 scaled = {x[i].x * scale, x[i].y * scale};
-      pieces[0][i] = ptx::pack_f16(scaled.x, scaled.y);
+      pieces[0][i] = ptx::pack<Real::f16>(scaled.x, scaled.y);
       const float2 rounded = ptx::unpack_f16(pieces[0][i]);
-      pieces[1][i] = ptx::pack_f16(scaled.x - rounded.x, scaled.y - rounded.y);
+      pieces[1][i] = ptx::pack<Real::f16>(scaled.x - rounded.x, scaled.y - rounded.y);
     }
     return unit;
   }

@@ -1,5 +1,6 @@
-"""Chooses the GPU architectures to compile for, and prints them as a CMake list. The argument is nvcc's path.
+"""Chooses the GPU architectures to compile for. The argument is nvcc's path.
 
+It prints a CMake list: the targets of the kernels that all GPUs share, then those of each family of GEMMs.
 A target is `sm_80` for machine code with its PTX, or `compute_80` for PTX alone.
 """
 
@@ -13,6 +14,8 @@ from collections.abc import Collection
 OLDEST = 70
 PORTABLE = (70, 75, 80)  # The last one's machine code runs on all of SM8x, and its PTX on every later GPU.
 SPECIFIC = (90, 100, 103, 120, 121)  # Their tensor cores' own instructions need a target that runs nowhere else.
+FAMILIES = ("sm70", "sm75", "sm80", "sm90", "sm100")
+SPECIFIC_FAMILIES = {"sm_90a": "sm90", "sm_100a": "sm100", "sm_103a": "sm100"}
 NAMES = {
     "volta": "7.0+PTX",
     "turing": "7.5+PTX",
@@ -25,6 +28,10 @@ NAMES = {
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
+
+
+def sm_of(target: str) -> int:
+    return int(re.sub(r"\D", "", target))
 
 
 def target_of(sm: int) -> str:
@@ -71,7 +78,20 @@ def choose(arch_list: str, gpus: Collection[int], known: Collection[int]) -> lis
         targets = from_gpus(gpus, known) or [target_of(sm) for sm in PORTABLE if sm in known]
     # A plain target carries its PTX already.
     unique = {target for target in targets if not target.startswith("compute") or f"sm{target[7:]}" not in targets}
-    return sorted(unique, key=lambda target: (int(re.sub(r"\D", "", target)), target))
+    return sorted(unique, key=lambda target: (sm_of(target), target))
+
+
+def by_family(targets: Collection[str]) -> dict[str, list[str]]:
+    """Each target gets its own family. So that GLLM_CUDA_UNIT can force them, it gets the older units too, as PTX."""
+    families: dict[str, list[str]] = {family: [] for family in FAMILIES}
+    for target in targets:
+        plain = "sm70" if sm_of(target) < 75 else "sm75" if sm_of(target) < 80 else "sm80"
+        families[SPECIFIC_FAMILIES.get(target, plain)].append(target)
+    oldest_ptx = min((sm_of(target) for target in families["sm80"] if not target.endswith("a")), default=1000)
+    if any(sm_of(target) < oldest_ptx for target in targets if target in SPECIFIC_FAMILIES):
+        families["sm80"].insert(0, "compute_80")
+    families["sm70"] = families["sm70"] or ["compute_75"]
+    return families
 
 
 def visible_gpus() -> list[int]:
@@ -86,6 +106,7 @@ if __name__ == "__main__":
     listing = subprocess.run([sys.argv[1], "--list-gpu-arch"], capture_output=True, text=True, check=True).stdout
     known = [int(sm) for sm in re.findall(r"compute_(\d+)", listing)]
     try:
-        print(";".join(choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), visible_gpus(), known)), end="")
+        chosen = choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), visible_gpus(), known)
     except ValueError as error:
         sys.exit(str(error))
+    print(";".join(" ".join(targets) for targets in [chosen, *by_family(chosen).values()]), end="")

@@ -1,4 +1,5 @@
-// Decodes a record's codes into the integers that its scales multiply, as pairs of f16, which holds them all exactly.
+// Decodes a record's codes into the integers that its scales multiply, as pairs of f16 or bf16. Both hold them all
+// exactly.
 #pragma once
 
 #include <bit>
@@ -10,29 +11,36 @@
 #include "gllm/codebooks.h"
 
 namespace gllm::cuda {
+
+// What a decoded 1 stands for. Only FP4 needs it, which saves the GEMV a multiplication of every pair.
+template <FormatId Id, Real Type = Real::f16>
+inline constexpr float kValueUnit = kEncoding<Id>.codebook != Codebook::fp4 ? 1.0f
+                                    : Type == Real::f16                     ? 0x1p15f
+                                                                            : 0x1p127f;
+
+// What is missing from a decoded value. In bf16, codes that have an offset keep the bias of their conversion, for the
+// offset to take away.
+template <FormatId Id, Real Type>
+inline constexpr int kValueOrigin = Type == Real::bf16 && kEncoding<Id>.has(Field::min) ? -128 : 0;
+
 namespace detail {
 
-constexpr uint16_t f16_of(int integer) {
-  const unsigned size = integer < 0 ? -integer : integer;
-  if (size == 0) return 0;
-  int exponent = 0;
-  while (size >> exponent > 1) ++exponent;
-  return (integer < 0 ? 0x8000 : 0) | (((exponent + 14) << 10) + (size << (10 - exponent)));
-}
+// The number in which bit `At` of the mantissa is worth 1.
+template <Real Type, int At = 0>
+inline constexpr int kPower = 1 << (kMantissaBits<Type> - At);
 
-// The f16 in which bit `At` is worth 1 is 2^(10 - At). With a code set into its mantissa there, one subtraction is all
-// that is left of the conversion. This takes `Bits` bits of each half of the word, and inverts those in `Flip`.
-template <int At, int Bits, uint32_t Flip = 0>
+// With a code set into the mantissa of that number, one subtraction is all that is left of the conversion. This takes
+// `Bits` bits of each half of the word, and inverts those in `Flip`.
+template <Real Type, int At, int Bits, uint32_t Flip = 0>
 __device__ inline uint32_t set_into_mantissa(uint32_t word) {
-  static_assert(At + Bits <= 10);
-  constexpr uint32_t kPower = f16_of(1024 >> At);
-  return ptx::mask_and_flip<twice(((1 << Bits) - 1) << At), twice(kPower | Flip << At)>(word);
+  static_assert(At + Bits <= kMantissaBits<Type>);
+  return ptx::mask_and_flip<twice(((1 << Bits) - 1) << At), twice(bits_of<Type>(kPower<Type, At>) | Flip << At)>(word);
 }
 
-template <int At, int Zero>
+template <Real Type, int At, int Zero>
 __device__ inline uint32_t remove_bias(uint32_t pair) {
-  constexpr uint32_t kBias = twice(f16_of((1024 >> At) + Zero));
-  return ptx::subtract_f16(pair, kBias);
+  constexpr uint32_t kBias = twice(bits_of<Type>(kPower<Type, At> + Zero));
+  return ptx::subtract_pairs<Type>(pair, kBias);
 }
 
 // The word that holds a pair, shifted so that the pair lies at bit `At` of its halves.
@@ -49,23 +57,32 @@ __device__ inline uint32_t word_with_pair_at(const Record<Id>& record) {
 template <FormatId Id, Field F, int Half, int Run, int Bit = 0>
 inline constexpr int kPairPosition = kLayout<Id>.plane_of(F, Bit).position(kLayout<Id>.pair_index(Half, Run));
 
+// A byte is one bit too long for a bf16's mantissa. Its top bit goes into the bias instead, and doubles that.
 template <int Half, int Run, FormatId Id>
+__device__ inline uint32_t byte_pair_in_bf16(const Record<Id>& record) {
+  static_assert(kEncoding<Id>.code == Code::twos_complement);
+  const uint32_t bytes = word_with_pair_at<kPairPosition<Id, Field::code, Half, Run>, 0>(record);
+  const uint32_t bias = ptx::mask_and_flip<twice(0x80), twice(bits_of<Real::bf16>(128))>(bytes);
+  return ptx::subtract_pairs<Real::bf16>(set_into_mantissa<Real::bf16, 0, 7>(bytes), bias);
+}
+
+template <Real Type, int Half, int Run, FormatId Id>
 __device__ inline uint32_t integer_pair(const Record<Id>& record) {
   constexpr int kBits = kEncoding<Id>[Field::code].bits;
   constexpr int kLowBits = kLayout<Id>.plane_of(Field::code, 0).bits;
   constexpr int kLow = kPairPosition<Id, Field::code, Half, Run>;
   // Codes stay where they are within a byte if the mantissa has room, so that one shift serves several pairs.
-  constexpr int kAt = kLow % 8 + kBits <= 10 ? kLow % 8 : 0;
+  constexpr int kAt = kValueOrigin<Id, Type> == 0 && kLow % 8 + kBits <= kMantissaBits<Type> ? kLow % 8 : 0;
   constexpr int kFlip = kEncoding<Id>.code == Code::twos_complement ? 1 << (kBits - 1) : 0;
 
-  uint32_t pair = set_into_mantissa<kAt, kLowBits, kFlip>(word_with_pair_at<kLow, kAt>(record));
+  uint32_t pair = set_into_mantissa<Type, kAt, kLowBits, kFlip>(word_with_pair_at<kLow, kAt>(record));
   if constexpr (kLowBits < kBits) {
     constexpr int kHigh = kPairPosition<Id, Field::code, Half, Run, kLowBits>;
     constexpr uint32_t kMask = twice(((1 << kBits) - (1 << kLowBits)) << kAt);
     static_assert(kLayout<Id>.plane_of(Field::code, kLowBits).bits == kBits - kLowBits, "a third plane");
     pair = ptx::mask_and_flip<kMask>(word_with_pair_at<kHigh, kAt + kLowBits>(record), pair);
   }
-  return remove_bias<kAt, kEncoding<Id>.zero + kFlip>(pair);
+  return kValueOrigin<Id, Type> != 0 ? pair : remove_bias<Type, kAt, kEncoding<Id>.zero + kFlip>(pair);
 }
 
 // Eight entries of a codebook, times `sign`, as bytes. All must come out from 0 to 127.
@@ -77,22 +94,29 @@ consteval uint64_t magnitudes(const int8_t* entries, int sign) {
 
 // A byte permutation looks up eight entries, and gives 0 for a code from 8 up. The first eight entries are negative
 // and the rest positive, so two lookups of magnitudes and their difference make the whole table.
+template <Real Type>
 __device__ inline void decode_iq4(uint32_t word, uint32_t (&pairs)[kSpanRuns]) {
   constexpr uint64_t kNegative = magnitudes(kIq4, -1);
   constexpr uint64_t kPositive = magnitudes(kIq4 + 8, 1);
-  constexpr uint32_t kPower = twice(f16_of(1024));
+  constexpr uint32_t kTops = twice(bits_of<Type>(kPower<Type>));
   static_assert(((kNegative | kPositive) & 0x8080808080808080) == 0);
   static_for<2>([&]<int I>() {
     const uint32_t codes = ptx::permute<I == 0 ? 0x20 : 0x31>(word, 0);
-    const uint32_t bytes = 0x80808080 + ptx::look_up<kPositive>(codes ^ 0x8888) - ptx::look_up<kNegative>(codes);
-    pairs[2 * I] = remove_bias<0, 128>(ptx::permute<0x5250>(bytes, kPower));
-    pairs[2 * I + 1] = remove_bias<0, 128>(ptx::permute<0x5351>(bytes, kPower));
+    const uint32_t positive = ptx::look_up<kPositive>(codes ^ 0x8888), negative = ptx::look_up<kNegative>(codes);
+    static_for<2>([&]<int J>() {
+      const auto widen = [](uint32_t bytes) { return ptx::permute<J == 0 ? 0x5250 : 0x5351>(bytes, kTops); };
+      if constexpr (Type == Real::f16) {  // It has room for a whole byte, so four differences take one instruction.
+        pairs[2 * I + J] = remove_bias<Type, 0, 128>(widen(0x80808080 + positive - negative));
+      } else {
+        pairs[2 * I + J] = ptx::subtract_pairs<Type>(widen(positive), widen(negative));
+      }
+    });
   });
 }
 
 // E2M1 is the sign, the low two exponent bits and the top mantissa bit of an f16, subnormals included. With the last
 // three in place, the sign lies three bits too low; adding ones from there up carries it to the top.
-__device__ inline void decode_fp4(uint32_t word, uint32_t (&pairs)[kSpanRuns]) {
+__device__ inline void decode_fp4_to_f16(uint32_t word, uint32_t (&pairs)[kSpanRuns]) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const uint32_t codes = word >> 4 * i & 0x0f0f0f0f;
@@ -101,30 +125,39 @@ __device__ inline void decode_fp4(uint32_t word, uint32_t (&pairs)[kSpanRuns]) {
   }
 }
 
-template <int Half, int Run, FormatId Id>
-__device__ inline uint32_t plus_minus_pair(const Record<Id>& record) {
-  const uint32_t codes = word_with_pair_at<kPairPosition<Id, Field::code, Half, Run>, 15>(record);
-  return ptx::mask_and_flip<twice(0x8000), twice(f16_of(-1))>(codes);
+// In a bf16 the sign is further off. One multiplication makes two copies of a code, one for each place.
+__device__ inline void decode_fp4_to_bf16(uint32_t word, uint32_t (&pairs)[kSpanRuns]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    pairs[2 * i] = (word >> 8 * i & twice(0x0f)) * 0x1040 & twice(0x81c0);
+    pairs[2 * i + 1] = (word >> 8 * i & twice(0xf0)) * 0x104 & twice(0x81c0);
+  }
 }
 
-template <Codebook Book>
+template <Real Type, int Half, int Run, FormatId Id>
+__device__ inline uint32_t plus_minus_pair(const Record<Id>& record) {
+  const uint32_t codes = word_with_pair_at<kPairPosition<Id, Field::code, Half, Run>, 15>(record);
+  return ptx::mask_and_flip<twice(0x8000), twice(bits_of<Type>(-1))>(codes);
+}
+
+template <Real Type, Codebook Book>
 struct GridPairs {
   uint32_t pairs[codebook_of(Book).size / 2] = {};
 
   consteval GridPairs() {
     const int8_t* values = codebook_of(Book).values;
     for (uint32_t& pair : pairs) {
-      pair = f16_of(values[0]) | uint32_t{f16_of(values[1])} << 16;
+      pair = bits_of<Type>(values[0]) | uint32_t{bits_of<Type>(values[1])} << 16;
       values += 2;
     }
   }
 };
 
-template <Codebook Book>
-__device__ const GridPairs<Book> kGridPairs{};
+template <Real Type, Codebook Book>
+__device__ const GridPairs<Type, Book> kGridPairs{};
 
 // The four lanes of a quad each fetch their own pair of an entry, through L1.
-template <int Half, int Run, FormatId Id>
+template <Real Type, int Half, int Run, FormatId Id>
 __device__ inline uint32_t grid_pair(const Record<Id>& record, uint32_t t) {
   constexpr int kBits = kEncoding<Id>[Field::code].bits;
   constexpr int kCodes = kLayout<Id>.count(Field::code) * kRun / kRecordColumns;  // in a run
@@ -132,7 +165,7 @@ __device__ inline uint32_t grid_pair(const Record<Id>& record, uint32_t t) {
   constexpr int kPosition = kLayout<Id>.kept_position(Field::code, Half, Run * kCodes);
   uint32_t code = record.template quad_bits<kPosition, kCodes * kBits>();
   if constexpr (kCodes > 1) code = code >> (t / kLanesPerCode * kBits) & ((1 << kBits) - 1);
-  const uint32_t* column = kGridPairs<kEncoding<Id>.codebook>.pairs + t % kLanesPerCode;
+  const uint32_t* column = kGridPairs<Type, kEncoding<Id>.codebook>.pairs + t % kLanesPerCode;
   const uint32_t entry = __ldg(column + code * kLanesPerCode);
 
   if constexpr (kEncoding<Id>.code == Code::signed_grid) {
@@ -141,14 +174,14 @@ __device__ inline uint32_t grid_pair(const Record<Id>& record, uint32_t t) {
   } else {
     constexpr int kSign = Run * kRun * kLayout<Id>.count(Field::sign) / kRecordColumns;
     const bool is_negative = record.template quad_bits<kLayout<Id>.kept_position(Field::sign, Half, kSign), 1>();
-    constexpr uint32_t kOne = twice(f16_of(1));
-    constexpr uint32_t kMinusOne = twice(f16_of(-1));
-    return ptx::subtract_f16(entry, is_negative ? kOne : kMinusOne);
+    constexpr uint32_t kOne = twice(bits_of<Type>(1));
+    constexpr uint32_t kMinusOne = twice(bits_of<Type>(-1));
+    return ptx::subtract_pairs<Type>(entry, is_negative ? kOne : kMinusOne);
   }
 }
 
 // trit_of says how a byte holds its digits. Both of a pair are worked out at once, in the halves of a word.
-template <int Half, int Run, FormatId Id>
+template <Real Type, int Half, int Run, FormatId Id>
 __device__ inline uint32_t trit_pair(const Record<Id>& record, uint32_t t) {
   constexpr Trit kFirst = trit_of(Run * kRun);
   uint32_t bytes;
@@ -160,35 +193,39 @@ __device__ inline uint32_t trit_pair(const Record<Id>& record, uint32_t t) {
     bytes = __byte_perm(four, 0, t % 2 == 0 ? 0x4140 : 0x4342);
     if (t >= 2) power *= 3;
   }
-  return remove_bias<8, kEncoding<Id>.zero>(set_into_mantissa<8, 2>((bytes * power & 0x00ff00ff) * 3));
+  constexpr int kAt = Type == Real::f16 ? 8 : 0;
+  const uint32_t digits = (bytes * power & 0x00ff00ff) * 3 >> (8 - kAt);
+  return remove_bias<Type, kAt, kEncoding<Id>.zero>(set_into_mantissa<Type, kAt, 2>(digits));
 }
 
 }  // namespace detail
 
-// What a decoded 1 stands for. Only FP4 needs it, which saves a multiplication of every pair.
-template <FormatId Id>
-inline constexpr float kValueUnit = kEncoding<Id>.codebook == Codebook::fp4 ? 0x1p15f : 1.0f;
-
 // Columns 2t and 2t + 1 of each run of a span, in one of the lane's two rows.
-template <int Half, int Span, FormatId Id>
+template <Real Type, int Half, int Span, FormatId Id>
 __device__ inline void decode_pairs(const Record<Id>& record, uint32_t t, uint32_t (&pairs)[kSpanRuns]) {
   using namespace detail;
   constexpr Codebook kBook = kEncoding<Id>.codebook;
   if constexpr (kBook == Codebook::iq4 || kBook == Codebook::fp4) {
     const uint32_t word = record.template lane_word<kPairPosition<Id, Field::code, Half, Span * kSpanRuns>>();
-    kBook == Codebook::iq4 ? decode_iq4(word, pairs) : decode_fp4(word, pairs);
+    if constexpr (kBook == Codebook::iq4) {
+      decode_iq4<Type>(word, pairs);
+    } else {
+      Type == Real::f16 ? decode_fp4_to_f16(word, pairs) : decode_fp4_to_bf16(word, pairs);
+    }
   } else {
     static_for<kSpanRuns>([&]<int I>() {
       constexpr int kRunIndex = Span * kSpanRuns + I;
       if constexpr (kEncoding<Id>.is_grid()) {
-        pairs[I] = grid_pair<Half, kRunIndex>(record, t);
+        pairs[I] = grid_pair<Type, Half, kRunIndex>(record, t);
       } else if constexpr (kEncoding<Id>.code == Code::trits) {
-        pairs[I] = trit_pair<Half, kRunIndex>(record, t);
+        pairs[I] = trit_pair<Type, Half, kRunIndex>(record, t);
       } else if constexpr (kBook == Codebook::plus_minus) {
-        pairs[I] = plus_minus_pair<Half, kRunIndex>(record);
+        pairs[I] = plus_minus_pair<Type, Half, kRunIndex>(record);
+      } else if constexpr (kEncoding<Id>[Field::code].bits > kMantissaBits<Type>) {
+        pairs[I] = byte_pair_in_bf16<Half, kRunIndex>(record);
       } else {
         static_assert(kBook == Codebook::none, "a table without a decoder");
-        pairs[I] = integer_pair<Half, kRunIndex>(record);
+        pairs[I] = integer_pair<Type, Half, kRunIndex>(record);
       }
     });
   }
@@ -199,11 +236,11 @@ struct SpanValues {
   uint32_t pairs[2][kSpanRuns];
 };
 
-template <int Span, FormatId Id>
+template <int Span, Real Type = Real::f16, FormatId Id>
 __device__ inline SpanValues decode_span(const Record<Id>& record, uint32_t t) {
   SpanValues values;
-  decode_pairs<0, Span>(record, t, values.pairs[0]);
-  decode_pairs<1, Span>(record, t, values.pairs[1]);
+  decode_pairs<Type, 0, Span>(record, t, values.pairs[0]);
+  decode_pairs<Type, 1, Span>(record, t, values.pairs[1]);
   return values;
 }
 

@@ -1,23 +1,21 @@
-"""The CUDA kernels, and cuBLAS for the products that are not theirs. Nothing here waits for the device."""
+"""The CUDA kernels, launched as the planner says. Nothing here waits for the device."""
 
 import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gllm_ext._backends import cublas
 from gllm_ext._errors import DeviceNotFoundError, DriverError
 from gllm_ext._formats import format_info
-from gllm_ext._options import ACTIVATION_FUNCTIONS, check_activation, check_dtype, check_precision
+from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
+from gllm_ext._planner import Target, forced_path, plan_for, target_of
 
 _MODULE = "gllm_ext._native_cuda"
-_FORMAT_OF_DTYPE = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _INT8_RUN = 32
-_PIECE_BYTES = 32 << 20  # of weights expanded at a time
-_PIECE_ROW_MULTIPLE = 128  # whole tiles, both ours and cuBLAS's
 
 
 @functools.cache
@@ -71,20 +69,59 @@ def linear(
     precision: str,
     out: Tensor,
 ) -> None:
-    kernels = native()
     check_precision(precision)
+    check_dtype(x.dtype, "x")
+    if x.device != packed.device:
+        raise ValueError(f"tensors must be on one device, but x is on {x.device}, not on {packed.device}")
     if precision == "int8":
         wide = torch.empty_like(out, dtype=torch.float32)
         linear(_rounded_to_int8(x), packed, format, rows, columns, bias, activation, "exact", wide)
         out.copy_(wide)
-    elif x.numel() > kernels.MAX_GEMV_TOKENS * columns:
-        _through_cublas(x, packed, format, rows, columns, bias, activation, out)
+        return
+
+    kernels, weight = native(), (packed, format, rows, columns)
+    tokens = x.numel() // max(columns, 1)
+    if out.numel() == 0:  # The call only checks its arguments.
+        kernels.gemv(x.new_empty(0), *weight, bias, activation, out)
+        return
+    if tokens == 1 and not forced_path():  # There is no choice to make, and decoding has no time to spare.
+        kernels.gemv(_as_kernels_read(x, format), *weight, bias, activation, out)
+        return
+
+    plan = plan_for(built_target(*kernels.describe_device(packed)), format, tokens, rows, columns, x.dtype)
+    x, out = x.view(tokens, columns), out.view(tokens, rows)
+    if plan.kernel == "gemv":
+        batch = plan.tile[0]
+        for inputs, outputs in zip(_as_kernels_read(x, format).split(batch), out.split(batch), strict=True):
+            kernels.gemv(inputs, *weight, bias, activation, outputs)
+    elif plan.kernel.endswith("cublas"):
+        x = x.float() if plan.unit == "simt" else x
+        cublas.linear(x, _pieces_for_cublas(*weight, x), bias, activation, out)
     else:
-        if (pitch := kernels.dense_pitch(format, columns)) not in (None, columns):
-            x = F.pad(x, (0, pitch - columns))
-        elif x.data_ptr() % kernels.ALIGNMENT:
-            x = x.clone()
-        kernels.gemv(x, packed, format, rows, columns, bias, activation, out)
+        x = _as_kernels_read(x, format)
+        floats = (x.numel() if x.dtype == torch.float32 else 0) + (plan.split_k > 1) * plan.split_k * out.numel()
+        workspace = x.new_empty(floats, dtype=torch.float32) if floats else None
+        choices = plan._family, plan.tile[0], plan.stages, plan.split_k, plan.cluster
+        kernels.gemm(x, *weight, bias, activation, out, workspace, *choices)
+
+
+@functools.cache
+def built_target(sm: int, sm_count: int) -> Target:
+    return target_of(sm, sm_count, tuple(native().GEMM_TARGETS.items()))
+
+
+def _as_kernels_read(x: Tensor, format: str) -> Tensor:
+    """Aligned, and with its rows padded as those of a dense weight are."""
+    kernels, columns = native(), x.shape[-1]
+    if (pitch := kernels.dense_pitch(format, columns)) not in (None, columns):
+        return F.pad(x, (0, pitch - columns))
+    return x.clone() if x.data_ptr() % kernels.ALIGNMENT else x
+
+
+def _pieces_for_cublas(packed: Tensor, format: str, rows: int, columns: int, x: Tensor) -> cublas.Pieces:
+    if format == FORMAT_OF_DTYPE[x.dtype] and (padded := _dense_rows(packed, format, rows, columns)) is not None:
+        return [(0, padded.view(x.dtype)[:, :columns])]
+    return cublas.expanded(functools.partial(native().decode_rows, packed, format, rows, columns, None), rows, x)
 
 
 def _dense_rows(packed: Tensor, format: str, rows: int, columns: int) -> Tensor | None:
@@ -99,7 +136,6 @@ def _dense_rows(packed: Tensor, format: str, rows: int, columns: int) -> Tensor 
 
 def _rounded_to_int8(x: Tensor) -> Tensor:
     """The values that the CPU's int8 kernels would multiply, in f32."""
-    check_dtype(x.dtype, "x")
     columns = x.shape[-1]
     padded = F.pad(x.float(), (0, -columns % _INT8_RUN))
     runs = padded.view(*x.shape[:-1], padded.shape[-1] // _INT8_RUN, _INT8_RUN)
@@ -107,55 +143,3 @@ def _rounded_to_int8(x: Tensor) -> Tensor:
     scale = runs.abs().amax(-1, keepdim=True) / runs.new_full((), 127)
     codes = (runs / scale.masked_fill(scale == 0, 1)).round().clamp(-127, 127)
     return (codes * scale).flatten(-2)[..., :columns].contiguous()
-
-
-def _through_cublas(
-    x: Tensor,
-    packed: Tensor,
-    format: str,
-    rows: int,
-    columns: int,
-    bias: Tensor | None,
-    activation: str | None,
-    out: Tensor,
-) -> None:
-    check_activation(activation)
-    for name, tensor in (("x", x), ("bias", bias)):
-        if tensor is not None:
-            check_dtype(tensor.dtype, name)
-            if tensor.device != packed.device:
-                raise ValueError(
-                    f"tensors must be on one device, but {name} is on {tensor.device}, not on {packed.device}"
-                )
-    x = x.view(-1, columns)
-    out = out.view(len(x), rows)
-    # A sum beyond f16's range can come back into it through the bias or the activation.
-    is_wide = x.dtype == torch.float16 and (activation is not None or (bias is not None and bias.dtype != x.dtype))
-    bias = None if bias is None else bias.to(torch.float32 if is_wide else x.dtype)
-
-    for first, weights in _expanded_pieces(packed, format, rows, columns, x.dtype):
-        outputs = slice(first, first + len(weights))
-        if is_wide:
-            sums = torch.mm(x, weights.T, out_dtype=torch.float32)
-            sums = sums if bias is None else sums.add_(bias[outputs])
-        elif bias is None:
-            sums = torch.mm(x, weights.T, out=out[:, outputs])
-        else:
-            sums = torch.addmm(bias[outputs], x, weights.T, out=out[:, outputs])
-        if is_wide or activation is not None:
-            out[:, outputs] = sums if activation is None else ACTIVATION_FUNCTIONS[activation](sums)
-
-
-def _expanded_pieces(
-    packed: Tensor, format: str, rows: int, columns: int, dtype: torch.dtype
-) -> Iterator[tuple[int, Tensor]]:
-    """Each piece's first row, and its weights, which last until the next piece."""
-    if format == _FORMAT_OF_DTYPE[dtype] and (padded := _dense_rows(packed, format, rows, columns)) is not None:
-        yield 0, padded.view(dtype)[:, :columns]
-        return
-    piece_rows = max(1, _PIECE_BYTES // (columns * dtype.itemsize * _PIECE_ROW_MULTIPLE)) * _PIECE_ROW_MULTIPLE
-    workspace = packed.new_empty((min(piece_rows, rows), columns), dtype=dtype)
-    for first in range(0, rows, piece_rows):
-        piece = workspace[: rows - first]
-        native().decode_rows(packed, format, rows, columns, None, first, piece)
-        yield first, piece

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    torch.set_float32_matmul_precision("highest")  # The environment may have allowed cuBLAS to use TF32.
+    torch.set_float32_matmul_precision("highest")  # The environment may have allowed TF32.
     checks = [FormatCheck(format) for format in formats()]
     failures = 0
     for isa, is_supported in _native.isas().items():

@@ -1,4 +1,4 @@
-"""Describe a checkpoint or, without one, this machine and the supported formats."""
+"""Describe a checkpoint or, without one, this machine, the CUDA kernels that products get, and the formats."""
 
 import argparse
 import math
@@ -15,20 +15,29 @@ from gllm_ext._cli.options import GGUF_FILE_HELP, SOURCE_HELP
 from gllm_ext._cli.terminal import printable
 from gllm_ext._devices import DeviceInfo, cuda_targets, device_info, usable_gpus
 from gllm_ext._errors import Error
+from gllm_ext._explain import explain
 from gllm_ext._formats import formats
 from gllm_ext._models.sources import locate
+from gllm_ext._planner import ARCHITECTURES
 
 _VALUE_WIDTH = 70
 _ITEMS_SHOWN = 6
+_EXAMPLE = "q4_k", 14336, 4096  # a layer of Llama-8B
+_TOKEN_COUNTS = (1, 4, 16, 64, 128, 512, 4096)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
+    parser.add_argument("--arch", metavar="SM", help="show which kernels a GPU such as sm_90 would run")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.source is not None:
+    if arguments.arch is not None:
+        if arguments.source is not None or arguments.gguf_file is not None:
+            raise ValueError("--arch describes a GPU, and takes no SOURCE")
+        _describe_plans(arguments.arch)
+    elif arguments.source is not None:
         _describe_checkpoint(arguments.source, arguments.gguf_file)
     elif arguments.gguf_file is not None:
         raise ValueError("--gguf-file needs a SOURCE to look in")
@@ -49,7 +58,12 @@ def _describe_machine() -> None:
             "memory": _memory(device),
         },
     )
-    _print_section("CUDA", _describe_gpus())
+    gpus = _describe_gpus()
+    _print_section("CUDA", gpus)
+    if "not available" in gpus:
+        _describe_every_architecture()
+    else:
+        _describe_plans(None)
     _print_section(
         "Formats",
         {
@@ -69,6 +83,24 @@ def _describe_gpus() -> dict[str, str]:
     except Error as error:
         rows["not available"] = str(error)
     return rows
+
+
+def _describe_plans(arch: str | None) -> None:
+    format, rows, columns = _EXAMPLE
+    plans = {tokens: explain(format, tokens, rows, columns, arch=arch) for tokens in _TOKEN_COUNTS}
+    title = f"Kernels on {next(iter(plans.values())).arch}, for {rows}x{columns} of {format} in f16"
+    _print_section(title, {f"{tokens} token{'s' * (tokens > 1)}": str(plan) for tokens, plan in plans.items()})
+
+
+def _describe_every_architecture() -> None:
+    format, rows, columns = _EXAMPLE
+    plans = {}
+    for sm in ARCHITECTURES:
+        try:
+            plans[f"sm_{sm}"] = str(explain(format, 32, rows, columns, arch=f"sm_{sm}"))
+        except ValueError as error:  # It lacks a unit that is forced.
+            plans[f"sm_{sm}"] = str(error)
+    _print_section(f"Kernels for 32 tokens by {rows}x{columns} of {format} in f16 (--arch shows more)", plans)
 
 
 def _memory(device: DeviceInfo) -> str:

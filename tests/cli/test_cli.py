@@ -111,6 +111,13 @@ def test_info_on_the_machine(run):
     assert re.search(r"q8_0 +8\.50 bits per weight, read and write", out)
 
 
+def test_info_shows_the_planners_choices_and_reasons(run):
+    assert re.search(r"Kernels .*q4_k.*\n.*(gemm_wmma|gemv).*estimated", run("info").out)
+    out = run("info", "--arch", "sm_90").out
+    assert re.search(r"1 token +gemv on mma.*one token", out)
+    assert re.search(r"64 tokens +gemm_wgmma, tile 64x128x64, 8 stages.*bound by", out)
+
+
 def test_info_on_checkpoints(run, tiny):
     weights = f"total .* {tiny.original.num_parameters():,} weights"
     assert re.search(rf"(?s)general.architecture +llama\n.*q8_0 +16 tensors.*{weights}", run("info", tiny.q8_0).out)
@@ -157,6 +164,8 @@ def test_generated_text_stays_text(run, tiny, tmp_path):
         (["perplexity", "m.gguf", "text"], "lower --context"),
         (["info", "cut.gguf"], "truncated"),
         (["info", "--gguf-file", "m.gguf"], "needs a SOURCE"),
+        (["info", "--arch", "hopper"], "like 'sm_90'"),
+        (["info", "m.gguf", "--arch", "sm_90"], "no SOURCE"),
     ],
 )
 def test_a_users_error_is_one_line(run, tiny, tmp_path, monkeypatch, arguments, cause):

@@ -1,17 +1,11 @@
-"""What the 4-bit kernels of one token may cost, counted in the emulator and by ptxas."""
-
-import re
-import subprocess
+"""What the kernels may execute and read, counted in the emulator."""
 
 import pytest
 import torch
 
-import gllm_ext
-from emulator import toolchain
-from support.cards import module_path
-from support.counts import count_gemv
+from support.blocks import FOUR_BIT
+from support.counts import count_gemv, count_product
 
-FOUR_BIT = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
 TARGET = 2.5
 # These kernels miss it, and may not get worse. docs/performance.md has the reasons.
 MISSES = {
@@ -41,23 +35,9 @@ def test_instructions_for_each_weight(emulated, format):
         assert count_gemv(emulated, format, getattr(torch, dtype)).instructions <= misses.get(format, TARGET), dtype
 
 
-def test_nothing_spills(emulated, tmp_path):
-    """CI's build also fails on a spill in any other kernel."""
-    numbers = "|".join(str(list(gllm_ext.formats()).index(format)) for format in FOUR_BIT)
-    ptx, target = next(
-        (text[0].decode(), text[1].decode())
-        for text in re.finditer(rb"\.version [\d.]+\s+\.target (\w+)[^\0]*", module_path().read_bytes())
-        if b"one_token_kernel" in text[0] and re.sub(rb"\D", b"", text[1]) == b"%d" % emulated.gpu.sm
-    )
-    entries = re.findall(rf"\.entry (\w*one_token_kernelILi(?:{numbers})E\w*)", ptx)
-    (tmp_path / "gemv.ptx").write_text(ptx)
-    command = [
-        toolchain.nvcc(),
-        f"-arch={target}",
-        "-cubin",
-        "-Xptxas=-v",
-        f"--entries={','.join(entries)}",
-        "gemv.ptx",
-    ]
-    report = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stderr
-    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report) == [("0", "0")] * 3 * len(FOUR_BIT)
+@pytest.mark.parametrize("format", ["q4_k", "iq2_xs", "q8_0", "fp8_e4m3"])
+@pytest.mark.parametrize("tokens", [9, 33, 64])
+def test_up_to_64_tokens_each_byte_of_the_weight_is_read_once(emulated, format, tokens):
+    launch, packed = count_product(emulated, format, torch.float16, tokens, 272, 768)
+    assert launch.bytes_read_from(packed) == packed.numel()
+    assert launch.sectors_read_from(packed) * 32 == packed.numel()

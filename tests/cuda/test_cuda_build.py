@@ -12,9 +12,12 @@ from emulator import calibration
 from gllm_ext._devices import cuda_targets
 from support.blocks import FORMATS, random_weight
 from support.cards import EmulatedCard, built_sms, module_path
+from support.gemms import distinct_kernels, gemm_name
+from support.machine_code import demangled
 from support.products import TOLERANCES
 
-choose = runpy.run_path(str(Path(__file__).parents[2] / "csrc" / "cuda" / "targets.py"))["choose"]
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "csrc" / "cuda" / "targets.py"))
+choose, by_family = SCRIPT["choose"], SCRIPT["by_family"]
 CUDA_12 = [50, 61, 70, 75, 80, 86, 89, 90]
 CUDA_13 = [75, 80, 86, 89, 90, 100, 103, 110, 120, 121]
 
@@ -38,6 +41,19 @@ def test_targets(arch_list, gpus, known, targets):
     assert choose(arch_list, gpus, known) == targets.split()
 
 
+@pytest.mark.parametrize(
+    ("targets", "families"),
+    [
+        ("sm_75 sm_80", "compute_75 | sm_75 | sm_80 |  | "),
+        ("sm_70 sm_90a", "sm_70 |  | compute_80 | sm_90a | "),
+        ("compute_90 sm_90a sm_103a", "compute_75 |  | compute_90 | sm_90a | sm_103a"),
+        ("sm_100a sm_120a", "compute_75 |  | compute_80 sm_120a |  | sm_100a"),
+    ],
+)
+def test_each_family_is_compiled_only_where_it_can_run(targets, families):
+    assert " | ".join(map(" ".join, by_family(targets.split()).values())) == families
+
+
 @pytest.mark.parametrize(("arch_list", "message"), [("sm_80", "holds 'sm_80'"), ("7.0", "choices are 7.5, 8.0")])
 def test_a_list_that_cannot_be_built(arch_list, message):
     with pytest.raises(ValueError, match=message):
@@ -55,16 +71,25 @@ def test_a_later_gpu_runs_the_ptx_of_any_plain_target():
 
 
 @pytest.mark.calibration
-def test_every_tensor_core_and_copy_form_is_calibrated(emulated):
-    def launch_every_kernel(weight):
+def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
+    def launch_all_but_gemms(weight):
         for dtype in TOLERANCES:
             for tokens in (1, 2):
                 gllm_ext.linear(torch.ones(tokens, 256, dtype=dtype), weight)
         return weight.dequantize()
 
+    monkeypatch.setenv("GLLM_CUDA_UNIT", "gemv")
+    target, family = emulated.target, emulated.target.families[0]
     for format in FORMATS:
-        emulated.run(launch_every_kernel, random_weight(format, 1, 256)[0])
-    shipped = set(re.findall(rb"\.entry (\w+)", module_path().read_bytes()))
-    assert len({launch.kernel for launch in emulated.gpu.launches}) == len(shipped)
-    assert any(launch.forms for launch in emulated.gpu.launches) == (emulated.gpu.sm >= 75)
+        emulated.run(launch_all_but_gemms, random_weight(format, 1, 256)[0])
+    # The main loops differ between formats only in their decoders, which have no such forms, and in dense or packed.
+    for format in ("q4_0", "f16"):
+        for gemm in [*distinct_kernels(target, family, format), *distinct_kernels(target, target.families[-1], format)]:
+            for cluster in (1, 2) if gemm.family.is_persistent else (1,):
+                x, weight = torch.ones(1, 288, dtype=gemm.dtype), random_weight(format, 130, 288)[0]
+                gemm.run(emulated, x, weight, parts=2, cluster=cluster)
+
+    shipped = set(demangled(map(bytes.decode, re.findall(rb"\.entry (\w+)", module_path().read_bytes()))))
+    others = {launch.kernel for launch in emulated.gpu.launches if not gemm_name(launch.kernel)}
+    assert len(others) + (emulated.gpu.sm < 80) == sum(not gemm_name(kernel) for kernel in shipped)  # no TF32
     assert calibration.uncalibrated(emulated.gpu.launches) == []

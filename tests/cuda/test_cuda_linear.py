@@ -1,4 +1,4 @@
-"""`linear`, against the C++ reference."""
+"""`linear` and its GEMV kernels, against the C++ reference."""
 
 import random
 
@@ -9,16 +9,14 @@ import gllm_ext
 from gllm_ext import QuantizedTensor
 from gllm_ext._selfcheck import FormatCheck
 from support.blocks import FLOAT_FORMATS, FORMATS, assert_same_bits, expected_weights, random_bytes, random_weight
-from support.products import ACTIVATIONS, TOLERANCES, awkward_columns
+from support.products import ACTIVATIONS, TOLERANCES, assert_close, awkward_columns
 
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
-def assert_close(actual, x, weight, floats, bias=None, activation=None, precision="exact"):
-    expected = gllm_ext.linear(x.float(), weight, bias, activation=activation, precision=precision).double()
-    size = x.double().square() @ floats.double().square().T + (0 if bias is None else bias.double().square())
-    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
-    assert ((actual - expected).abs() <= TOLERANCES[x.dtype] * size.sqrt()).all()
+@pytest.fixture
+def gemv(monkeypatch):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", "gemv")
 
 
 def check(card, x, weight, floats, bias=None, activation=None, precision="exact"):
@@ -39,29 +37,11 @@ def products(card, weight, inputs):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_in_every_kernel(card, format):
+def test_every_format_in_every_kernel(card, gemv, format):
     weight, floats = random_weight(format, 21, awkward_columns(format, 700))
-    inputs = [torch.randn(tokens, floats.shape[1], dtype=dtype) for dtype in TOLERANCES for tokens in (1, 2, 5, 8, 9)]
+    inputs = [torch.randn(tokens, floats.shape[1], dtype=dtype) for dtype in TOLERANCES for tokens in (1, 2, 5, 8)]
     for x, actual in zip(inputs, products(card, weight, inputs), strict=True):
         assert_close(actual, x, weight, floats)
-
-
-@pytest.mark.parametrize(
-    ("format", "tokens", "kernels"),
-    [
-        ("q4_k", 1, ["one_token_kernel"]),
-        ("q4_k", 2, ["few_tokens_kernel"]),
-        ("q4_k", 8, ["few_tokens_kernel"]),
-        ("q4_k", 9, ["decode_kernel"]),
-        ("f16", 8, ["dense_gemv_kernel"]),
-        ("f16", 9, []),  # cuBLAS reads the weight where it lies
-        ("bf16", 9, ["decode_dense_kernel"]),
-    ],
-)
-def test_which_kernel_runs(emulated, format, tokens, kernels):
-    weight, floats = random_weight(format, 16, 256)
-    check(emulated, torch.randn(tokens, 256).half(), weight, floats, torch.randn(16), "silu")
-    assert [name for name in emulated.kernels() if name != "repack_kernel"] == kernels
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -102,20 +82,11 @@ def test_random_shapes_types_and_epilogues(card, seed):
 @pytest.mark.parametrize(
     ("format", "about"), [*((name, 2400) for name in FORMATS), ("q5_0", 10944), ("fp8_e4m3", 32032)]
 )
-def test_rows_that_take_each_warp_several_turns(card, format, about):
+def test_rows_that_take_each_warp_several_turns(card, gemv, format, about):
     weight, floats = random_weight(format, 11, awkward_columns(format, about))
     inputs = [torch.randn(tokens, floats.shape[1], dtype=dtype) for dtype in TOLERANCES for tokens in (1, 2)]
     for x, actual in zip(inputs, products(card, weight, inputs), strict=True):
         assert_close(actual, x, weight, floats)
-
-
-@pytest.mark.parametrize("format", ["q4_0", "bf16"])
-def test_many_tokens_expand_a_piece_at_a_time(card, format, monkeypatch):
-    monkeypatch.setattr(gllm_ext._backends.cuda, "_PIECE_BYTES", 1)
-    weight, floats = random_weight(format, 300, 96)
-    check(card, torch.randn(11, 96), weight, floats, torch.randn(300), "gelu")
-    if hasattr(card, "gpu"):
-        assert [launch.global_bytes_written for launch in card.gpu.launches[-3:]] == [128 * 384, 128 * 384, 44 * 384]
 
 
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
@@ -136,7 +107,7 @@ def test_results_are_rounded_once_to_nearest_even(card, dtype):
 
 @pytest.mark.parametrize("format", ["q4_0", "q4_k", "q6_k", "mxfp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_activations_far_outside_f16s_range(card, format, dtype):
+def test_activations_far_outside_f16s_range(card, gemv, format, dtype):
     weight, floats = random_weight(format, 16, 512)
     x = torch.randn(8, 512) * torch.tensor([0, 1e-30, 1e-36, 1e25, 1e33, 1, 1, 1])[:, None]
     x[5, 32:96] = 0
@@ -177,8 +148,9 @@ def test_sums_beyond_f16s_range_cancel(card):
     assert card.run(gllm_ext.linear, x, weight).abs().max() < 1e-6 * 512 * 102400
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 9])
-def test_the_epilogue_brings_a_sum_back_into_f16s_range(card, tokens):
+@pytest.mark.parametrize(("tokens", "path"), [(1, ""), (8, ""), (9, "cublas")])
+def test_the_epilogue_brings_a_sum_back_into_f16s_range(card, monkeypatch, tokens, path):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", path)
     weight, x = gllm_ext.quantize(torch.full((3, 256), -4.0), "q4_0"), torch.full((tokens, 256), 75.0).half()
     assert (card.run(gllm_ext.linear, x, weight, torch.full((3,), 76801.0)) == 1).all()
     assert (card.run(lambda *given: gllm_ext.linear(*given, activation="silu"), x, weight) == 0).all()

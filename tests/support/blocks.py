@@ -14,6 +14,7 @@ import gllm_ext
 FORMATS = tuple(gllm_ext.formats())
 FLOAT_FORMATS = ("f32", "f16", "bf16", "fp8_e4m3")
 INTEGER_FORMATS = tuple(name for name in FORMATS if name not in FLOAT_FORMATS)
+FOUR_BIT = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
 NOT_IN_GGUF_PACKAGE = ("q8_1", "q8_k", "q1_0", "q2_0", "fp8_e4m3")
 
 

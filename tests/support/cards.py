@@ -40,6 +40,11 @@ def module_path():
 class RealCard:
     device = "cuda"
 
+    @property
+    def target(self):
+        gpu = torch.cuda.get_device_properties()
+        return _backends.cuda.built_target(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+
     def active(self):
         return _poisoned_allocations()
 
@@ -57,6 +62,7 @@ class EmulatedCard:
     def __init__(self, sm, **options):
         self.gpu = Gpu(sm, **{"device_count": DEVICE + 1, "seed": 1} | options)
         self.gpu.expect(device=DEVICE, stream=STREAM)
+        self.target = _backends.cuda.built_target(sm, options.get("sm_count", 132))
 
     @contextlib.contextmanager
     def active(self):
@@ -79,7 +85,7 @@ class EmulatedCard:
 
     def kernels(self):
         """The plain names of the kernels launched so far."""
-        return [re.search(r"[a-z_]+_kernel", launch.kernel)[0] for launch in self.gpu.launches]
+        return [re.search(r"(tf32|tcgen05|[a-z_]+)_kernel", launch.kernel)[0] for launch in self.gpu.launches]
 
 
 def _mm_with_out_dtype(a, b, *, out_dtype=None, out=None, mm=torch.mm):

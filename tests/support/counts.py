@@ -1,6 +1,8 @@
-"""What a GEMV executes and reads, counted in the emulator."""
+"""What a product executes and reads, counted in the emulator."""
 
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -21,13 +23,20 @@ class Counts:
     bits_in_16_byte_loads: float  # for each weight
 
 
-def count_gemv(card, format, dtype, tokens=1):
-    """No branch depends on the data, so zeros do."""
+def count_product(card, format, dtype, tokens, rows, columns):
+    """The launch that read the weight, and the weight. No branch depends on the data, so zeros do."""
     with card.active():
-        packed = torch.zeros(cuda.packed_bytes(format, SIZE, SIZE), dtype=torch.uint8)
-        x = torch.zeros(tokens, SIZE, dtype=dtype)
-        torch.ops.gllm_ext.linear(x, packed, format, SIZE, SIZE, None, None, "exact")
-    launch, block_bytes = card.gpu.launches[-1], SIZE * gllm_ext.formats()[format].row_bytes(SIZE)
+        packed = torch.zeros(cuda.packed_bytes(format, rows, columns), dtype=torch.uint8)
+        x, before = torch.zeros(tokens, columns, dtype=dtype), len(card.gpu.launches)
+        torch.ops.gllm_ext.linear(x, packed, format, rows, columns, None, None, "exact")
+    (launch,) = (launch for launch in card.gpu.launches[before:] if launch.bytes_read_from(packed))
+    return launch, packed
+
+
+def count_gemv(card, format, dtype, tokens=1):
+    with mock.patch.dict(os.environ, GLLM_CUDA_UNIT="gemv"):
+        launch, packed = count_product(card, format, dtype, tokens, SIZE, SIZE)
+    block_bytes = SIZE * gllm_ext.formats()[format].row_bytes(SIZE)
     return Counts(
         launch,
         launch.thread_instructions / SIZE**2,

@@ -9,6 +9,7 @@ import gllm_ext
 
 # Of each output, relative to the size of its operands: the root of the sum of its squared products.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
+TF32_TOLERANCES = TOLERANCES | {torch.float32: TOLERANCES[torch.float16]}  # It has the 11 bits of an f16.
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": F.relu,
@@ -16,6 +17,15 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+
+
+def assert_close(actual, x, weight, floats, bias=None, activation=None, precision="exact", tolerances=TOLERANCES):
+    """To the CPU's product in f32."""
+    expected = gllm_ext.linear(x.float(), weight, bias, activation=activation, precision=precision).double()
+    size = x.double().square() @ floats.double().square().T + (0 if bias is None else bias.double().square())
+    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
+    excess = (actual - expected).abs() - tolerances[x.dtype] * size.sqrt()
+    assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} wrong, the first at {(~(excess <= 0)).nonzero()[0]}"
 
 
 def awkward_columns(format, about):

@@ -1,13 +1,17 @@
-// Loads of data that is read once. They go around L1, and leave it to the activations and the codebooks.
+// Loads and stores of an exact width. Left to itself, the compiler would narrow them, or move them down to their use.
 #pragma once
 
 #include <cstdint>
 
 namespace gllm::cuda::ptx {
 
-// Fills (Bytes + 3) / 4 words. Volatile, or the compiler would move a load that was issued early down to its use.
+// An address in shared memory.
+using Shared = uint32_t;
+
+// Fills (Bytes + 3) / 4 words with data that is read once. It goes around L1, and leaves that to the activations and
+// the codebooks.
 template <int Bytes, int Offset = 0>
-__device__ inline void load_streaming(const uint8_t* from, uint32_t* to) {
+__device__ inline void load(const uint8_t* from, uint32_t* to) {
   if constexpr (Bytes == 16) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4+%5];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -22,6 +26,37 @@ __device__ inline void load_streaming(const uint8_t* from, uint32_t* to) {
     static_assert(Bytes == 2);
     asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1+%2];" : "=r"(to[0]) : "l"(from), "n"(Offset));
   }
+}
+
+template <int Bytes, int Offset = 0>
+__device__ inline void load(Shared from, uint32_t* to) {
+  if constexpr (Bytes == 16) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4+%5];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from), "n"(Offset)
+                 : "memory");
+  } else if constexpr (Bytes == 8) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2+%3];" : "=r"(to[0]), "=r"(to[1]) : "r"(from), "n"(Offset) : "memory");
+  } else if constexpr (Bytes == 4) {
+    asm volatile("ld.shared.u32 %0, [%1+%2];" : "=r"(to[0]) : "r"(from), "n"(Offset) : "memory");
+  } else {
+    static_assert(Bytes == 2);
+    asm volatile("ld.shared.u16 %0, [%1+%2];" : "=r"(to[0]) : "r"(from), "n"(Offset) : "memory");
+  }
+}
+
+__device__ inline void store(Shared to, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
+// SM75. Four matrices of 8 rows of 16 bytes. Lane 8i + g names row g of matrix i, and lane 4g + t gets word t of row g.
+__device__ inline void load_matrices(Shared row, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
 }
 
 }  // namespace gllm::cuda::ptx

@@ -27,6 +27,14 @@ __device__ inline T value_of_lane(T value, uint32_t lane) {
   return value;
 }
 
+template <class T>
+__device__ inline T value_in_quad(T value, int t) {
+  return __shfl_sync(~0u, value, t, 4);
+}
+
+// Through a shuffle, so that the compiler knows that a warp never diverges on it.
+__device__ inline uint32_t warp_index() { return value_of_lane(threadIdx.x / 32, 0); }
+
 // Over each `Width` consecutive lanes, all of which get the same bits.
 template <int Width>
 __device__ inline float sum_over_lanes(float value) {

@@ -1,5 +1,4 @@
-// A ring of stages between producers and consumers, from SM80. It holds only the barriers; the buffers are the
-// caller's.
+// A ring of stages between producers and consumers, from SM80. It holds only the barriers; the buffers are yours.
 //
 //     producer: acquire, fill, commit             consumer: wait, read, release
 //
@@ -51,11 +50,16 @@ class Pipeline {
   __device__ void wait(Cursor at) const { full_[at.stage].wait(at.parity); }
   __device__ bool try_wait(Cursor at) const { return full_[at.stage].try_wait(at.parity); }
 
-  // Once all reads of the stage have ended, those of wgmma and tcgen05 included.
+  // Once all reads of the stage have ended, those of wgmma and tcgen05 included. If TMA refills it, ordinary loads need
+  // a fence_async_proxy first: an arrival does not wait for them.
   __device__ void release(Cursor at) { empty_[at.stage].arrive(); }
 
   // SM90. To the producer of another block, whose multicast copies fill this block's stage too.
   __device__ void release(Cursor at, uint32_t rank) { empty_[at.stage].template arrive<Scope::block>(rank); }
+
+  // For a commit or a release that an instruction makes by itself, as tcgen05.commit does.
+  __device__ ClusterTransactionBarrier& full_barrier(Cursor at) { return full_[at.stage]; }
+  __device__ ClusterBarrier& empty_barrier(Cursor at) { return empty_[at.stage]; }
 
   // From the producer's cursor, waits for every stage's last release. A block must not exit while one is on its way.
   __device__ void drain(Cursor at) const {

@@ -1,0 +1,241 @@
+// Brings both operands into shared memory, in kernels where every warp both copies and multiplies.
+//
+// The block shares a ring of slices, and each warp has a ring of panels of its own. From SM80, cp.async runs
+// `stages - 1` slices ahead. Before that, one slice and one panel are on their way, in registers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cuda/gemm/job.cuh"
+#include "cuda/gemm/panel.cuh"
+#include "cuda/ptx/copies.cuh"
+
+namespace gllm::cuda {
+
+// A source names a thread's 16-byte vectors of a stage: for_each calls visit(index, offset, from, is_inside).
+
+template <Real Type, Tiling T>
+class SliceSource {
+ public:
+  static constexpr int kStageBytes = T.tokens * kPaddedSliceBytes;
+  static constexpr int kVectors = ceil_div(T.tokens * kSliceBytes / kVectorBytes, T.threads);
+
+  __device__ SliceSource(const Problem& problem, const Job& job, uint32_t first_column)
+      : row_bytes_(problem.pitch * bytes_of(Type)),
+        byte_(first_column * bytes_of(Type) + threadIdx.x % kRowThreads * kVectorBytes),
+        tokens_(problem.call.tokens - job.first_token),
+        row_(static_cast<const uint8_t*>(problem.call.x) +
+             uint64_t{job.first_token + threadIdx.x / kRowThreads} * row_bytes_) {}
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const uint32_t further = i * T.threads / kRowThreads, token = threadIdx.x / kRowThreads + further;
+      if (T.tokens % (T.threads / kRowThreads) != 0 && token >= T.tokens) break;
+      visit(i, token * kPaddedSliceBytes + threadIdx.x % kRowThreads * kVectorBytes,
+            row_ + uint64_t{further} * row_bytes_ + byte_, token < tokens_ && byte_ < row_bytes_);
+    }
+  }
+
+  __device__ void advance() { byte_ += kSliceBytes; }
+
+ private:
+  static constexpr int kRowThreads = kSliceBytes / kVectorBytes;
+
+  uint32_t row_bytes_;
+  uint32_t byte_;
+  uint32_t tokens_;
+  const uint8_t* row_;
+};
+
+template <FormatId Id, Tiling T>
+class RecordSource {
+  static constexpr int kBytes = panel_bytes(Id), kTurns = ceil_div(kBytes, kLanes* kVectorBytes);
+
+ public:
+  static constexpr int kStageBytes = T.warp_tiles() * kBytes;
+  static constexpr int kVectors = T.warp_tiles() * kTurns;
+
+  __device__ RecordSource(const Problem& problem, uint32_t first_tile, uint32_t first_panel)
+      : tiles_(problem.tiles - first_tile),
+        tile_bytes_(uint64_t{problem.panels} * kBytes),
+        from_(problem.call.weight.data + first_tile * tile_bytes_ + uint64_t{first_panel} * kBytes + own_byte()) {}
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const int tile = i / kTurns, byte = i % kTurns * kLanes * kVectorBytes;
+      if (byte + kLanes * kVectorBytes > kBytes && byte + own_byte() >= kBytes) continue;
+      visit(i, tile * kBytes + byte + own_byte(), from_ + tile * tile_bytes_ + byte, tile < tiles_);
+    }
+  }
+
+  __device__ void advance() { from_ += kBytes; }
+
+ private:
+  __device__ static uint32_t own_byte() { return threadIdx.x % kLanes * kVectorBytes; }
+
+  int tiles_;  // from the warp's first to the matrix's last; none, or fewer, for a warp past the edge
+  uint64_t tile_bytes_;
+  const uint8_t* from_;
+};
+
+template <FormatId Id, Tiling T>
+class DenseSource {
+ public:
+  static constexpr int kStageBytes = panel_bytes(Id);
+  static constexpr int kVectors = kStageBytes / (kLanes * kVectorBytes);
+  static_assert(T.warp_tiles() == 1);
+
+  __device__ DenseSource(const Problem& problem, uint32_t tile, uint32_t first_panel)
+      : rows_(problem.call.weight.rows - tile * kTileRows),
+        row_bytes_(problem.pitch * kElementBytes),
+        byte_(first_panel * kDensePanelRowBytes + own_byte()),
+        row_(problem.call.weight.data + uint64_t{tile * kTileRows + own_row()} * row_bytes_) {}
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const int further = i * kLanes / kRowLanes, row = own_row() + further;
+      visit(i, dense_panel_offset(row, own_byte()), row_ + uint64_t{row_bytes_} * further + byte_,
+            row < rows_ && byte_ < row_bytes_);
+    }
+  }
+
+  __device__ void advance() { byte_ += kDensePanelRowBytes; }
+
+ private:
+  static constexpr int kElementBytes = bytes_of(kEncoding<Id>.real);
+  static constexpr int kRowLanes = kDensePanelRowBytes / kVectorBytes;
+
+  __device__ static uint32_t own_row() { return threadIdx.x % kLanes / kRowLanes; }
+  __device__ static uint32_t own_byte() { return threadIdx.x % kRowLanes * kVectorBytes; }
+
+  int rows_;
+  uint32_t row_bytes_;
+  uint32_t byte_;
+  const uint8_t* row_;
+};
+
+template <class Source, bool IsAsync>
+class Ring {
+ public:
+  __device__ Ring(const Source& source, uint32_t count, ptx::Shared begin, uint32_t stages)
+      : source_(source), left_(count), begin_(begin), end_(begin + stages * Source::kStageBytes) {}
+
+  __device__ ptx::Shared end() const { return end_; }
+
+  // Starts on the next stage, if there is one.
+  __device__ void fetch() {
+    if (left_ == 0) return;
+    source_.for_each([&](int i, uint32_t offset, const uint8_t* from, bool is_inside) {
+      if constexpr (IsAsync) {
+        ptx::copy_async(filled_ + offset, from, is_inside);
+      } else {
+        held_[i][0] = held_[i][1] = held_[i][2] = held_[i][3] = 0;
+        if (is_inside) ptx::load<kVectorBytes>(from, held_[i]);
+      }
+    });
+    source_.advance();
+    step(filled_);
+    --left_;
+  }
+
+  // The oldest stage. Other threads see this one's part after a barrier, and with cp.async only after a wait before it.
+  __device__ ptx::Shared take() {
+    if constexpr (!IsAsync) {
+      source_.for_each([&](int i, uint32_t offset, const uint8_t*, bool) { ptx::store(taken_ + offset, held_[i]); });
+    }
+    return step(taken_);
+  }
+
+ private:
+  __device__ ptx::Shared step(ptx::Shared& stage) const {
+    const ptx::Shared before = stage;
+    stage = stage + Source::kStageBytes == end_ ? begin_ : stage + Source::kStageBytes;
+    return before;
+  }
+
+  Source source_;
+  uint32_t left_;
+  ptx::Shared begin_, end_;
+  ptx::Shared filled_ = begin_, taken_ = begin_;
+  uint32_t held_[Source::kVectors][4];
+};
+
+// For each panel of the job, call next_panels once and then next_slice kSlices times.
+template <FormatId Id, Real Type, Tiling T>
+class Feed {
+ public:
+  static constexpr int kSlices = panel_slices(Id, Type);
+  using Panels = std::array<Panel<Id, Type>, T.warp_tiles()>;
+
+  __device__ Feed(const Problem& problem, const Job& job, ptx::Shared memory, uint32_t warp)
+      : stages_(kIsAsync ? problem.stages : T.stages),
+        weight_stages_(kIsAsync ? problem.weight_stages : T.weight_stages),
+        slices_({problem, job, job.first_panel * kPanelColumns}, job.panels * kSlices, memory, stages_),
+        panels_({problem, job.first_row / kTileRows + warp * T.warp_tiles(), job.first_panel}, job.panels,
+                slices_.end() + warp * weight_stages_ * Weights::kStageBytes, weight_stages_) {
+#pragma unroll 1
+    for (uint32_t slice = 0; slice + 1 < stages_; ++slice) {
+      if (slice % kSlices == 0) panels_.fetch();
+      fetch_slice();
+    }
+  }
+
+  // Of the shared memory that it uses.
+  __device__ ptx::Shared end() const { return slices_.end() + kDecodingWarps * weight_stages_ * Weights::kStageBytes; }
+
+  __device__ Panels next_panels() {
+    wait();
+    const ptx::Shared stage = panels_.take();
+    __syncwarp();
+    const Panels panels = [&]<int... Tile>(std::integer_sequence<int, Tile...>) {
+      return Panels{Panel<Id, Type>(stage + Tile * kPanelBytes, threadIdx.x % kLanes)...};
+    }(std::make_integer_sequence<int, T.warp_tiles()>());
+    __syncwarp();
+    panels_.fetch();  // These copies join the next slice's group.
+    return panels;
+  }
+
+  // The one barrier both publishes this slice and frees the one before.
+  __device__ ptx::Shared next_slice() {
+    wait();
+    const ptx::Shared stage = slices_.take();
+    __syncthreads();
+    fetch_slice();
+    return stage;
+  }
+
+ private:
+  static constexpr bool kIsAsync = T.family == Family::sm80;
+  static constexpr uint32_t kPanelColumns = panel_columns(Id), kPanelBytes = panel_bytes(Id);
+  using Weights = std::conditional_t<is_dense(Id), DenseSource<Id, T>, RecordSource<Id, T>>;
+
+  // Past the end the groups are empty, which keeps their count in step.
+  __device__ void fetch_slice() {
+    slices_.fetch();
+    if constexpr (kIsAsync) ptx::commit_copies();
+  }
+
+  // The instruction takes only a constant. Each wait is stricter than the one before.
+  __device__ void wait() const {
+    if constexpr (kIsAsync) {
+      constexpr int kCounts = std::size(kAsyncStageCounts);
+      static_for<kCounts>([&]<int I>() {
+        constexpr int kStages = kAsyncStageCounts[kCounts - 1 - I];
+        if (I == 0 || stages_ == kStages) ptx::wait_for_copies<kStages - 2>();
+      });
+    }
+  }
+
+  uint32_t stages_, weight_stages_;
+  Ring<SliceSource<Type, T>, kIsAsync> slices_;
+  Ring<Weights, kIsAsync> panels_;
+};
+
+}  // namespace gllm::cuda

@@ -1,0 +1,28 @@
+// Launches the tensor-core GEMMs. Which one runs, and how, is the planner's choice.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "cuda/gemm/tiling.h"
+#include "cuda/launch.h"
+#include "gllm/operands.h"
+
+namespace gllm::cuda {
+
+struct GemmPlan {
+  Tiling tiling;
+  int parts;    // of K
+  int cluster;  // 1, or from SM90 2
+};
+
+// What a family was compiled for, parted by spaces. It may be nothing, and the driver chooses among them.
+std::string_view gemm_targets(Family family);
+
+// In floats. Throws std::invalid_argument if the plan cannot carry out the call.
+int64_t gemm_workspace(const Linear& call, const GemmPlan& plan);
+
+// f32 is multiplied as TF32. With a dense weight, the rows of x are padded as its own are.
+void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Queue& queue);
+
+}  // namespace gllm::cuda

@@ -1,0 +1,110 @@
+// The two rings that TMA fills on SM90 and SM100. Each has one producing thread, so that neither holds the other up,
+// and both run on into the next job while this one's sums are stored.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/gemm/job.cuh"
+#include "cuda/gemm/panel.cuh"
+#include "cuda/ptx/copies.cuh"
+#include "gllm/sync/pipeline.cuh"
+
+namespace gllm::cuda {
+
+inline constexpr int kSwizzleAlignment = 8 * kSliceBytes;
+
+// It must lie at a multiple of kSwizzleAlignment.
+template <FormatId Id, Real Type, Tiling T>
+struct Rings {
+  static constexpr int kSlices = panel_slices(Id, Type);
+  static constexpr int kPanelBytes = panel_bytes(Id);
+  using SliceCursor = sync::Pipeline<T.stages>::Cursor;
+  using WeightCursor = sync::Pipeline<T.weight_stages>::Cursor;
+
+  uint8_t slice_stages[T.stages][T.tokens][kSliceBytes];
+  uint8_t weight_stages[T.weight_stages][kDecodingWarps][kPanelBytes];
+  sync::Pipeline<T.stages> slices;
+  sync::Pipeline<T.weight_stages> weights;
+
+  // One warp calls this. The counts are of a slice's commits besides TMA's, and of its releases by each block.
+  __device__ void init(const Problem& problem, uint32_t commits, uint32_t releases) {
+    slices.init(1 + commits, releases * problem.cluster);
+    weights.init(1, kDecodingWarps);
+  }
+
+  __device__ ptx::Shared slice(SliceCursor at) const { return sync::shared_address(slice_stages[at.stage]); }
+
+  // While the kernel before is ending. Should that still write the weights, L2 is where it writes them.
+  __device__ static void warm_up(const Problem& problem, const TensorMaps& maps, uint32_t warp) {
+    if (warp == kDecodingWarps) ptx::prefetch(maps.x);
+    if constexpr (!is_dense(Id)) {
+      const Job job(problem, blockIdx.x, T.rows);
+      if (warp >= job.tiles(problem, kDecodingWarps)) return;
+      const uint64_t record = uint64_t{job.first_row / kTileRows + warp} * problem.panels + job.first_panel;
+      const uint32_t byte = min(threadIdx.x % kLanes * 128, job.panels * kPanelBytes - 1);
+      ptx::prefetch_to_l2(problem.call.weight.data + record * kPanelBytes + byte);
+    }
+  }
+
+  // Each block of a cluster fetches its share of the tokens for all.
+  __device__ void produce_slices(const Problem& problem, const CUtensorMap& x) {
+    const uint32_t own_token = sync::cluster_rank() * (problem.tile_tokens / 2);
+    SliceCursor at;
+    for_each_job(problem, [&](const Job& job) {
+#pragma unroll 1
+      for (uint32_t i = job.first_panel * kSlices; i < (job.first_panel + job.panels) * kSlices; ++i, ++at) {
+        slices.acquire(at);
+        ptx::CopyBarrier& barrier = slices.commit(at, problem.tile_tokens * kSliceBytes);
+        const ptx::Shared to = slice(at) + own_token * kSliceBytes;
+        if (problem.cluster == 1) {
+          ptx::copy_box(to, x, i * kSliceBytes, job.first_token, barrier);
+        } else {
+          ptx::multicast_box(to, x, i * kSliceBytes, job.first_token + own_token, barrier, 0b11);
+        }
+      }
+    });
+    slices.drain(at);  // The other block's releases must find this one still here.
+  }
+
+  __device__ void produce_weights(const Problem& problem, const CUtensorMap& dense_weight) {
+    WeightCursor at;
+    for_each_job(problem, [&](const Job& job) {
+      const uint32_t tiles = job.tiles(problem, kDecodingWarps);
+#pragma unroll 1
+      for (uint32_t panel = job.first_panel; panel < job.first_panel + job.panels; ++panel, ++at) {
+        weights.acquire(at);
+        ptx::CopyBarrier& barrier = weights.commit(at, tiles * kPanelBytes);
+#pragma unroll 1
+        for (uint32_t tile = 0; tile < tiles; ++tile) {
+          const ptx::Shared to = sync::shared_address(weight_stages[at.stage][tile]);
+          const uint32_t row = job.first_row + tile * kTileRows;
+          if constexpr (is_dense(Id)) {
+#pragma unroll
+            for (int byte = 0; byte < kDensePanelRowBytes; byte += kSliceBytes) {
+              ptx::copy_box(to + dense_panel_offset(0, byte), dense_weight, panel * kDensePanelRowBytes + byte, row,
+                            barrier);
+            }
+          } else {
+            const uint64_t record = uint64_t{row / kTileRows} * problem.panels + panel;
+            ptx::copy_bytes(to, problem.call.weight.data + record * kPanelBytes, kPanelBytes, barrier);
+          }
+        }
+      }
+    });
+  }
+
+  // A warp past the matrix's edge decodes the last tile again, and its sums are dropped.
+  __device__ Panel<Id, Type> take_panel(WeightCursor& at, const Problem& problem, const Job& job, uint32_t tile) {
+    const uint32_t lane = threadIdx.x % kLanes;
+    tile = min(tile, job.tiles(problem, kDecodingWarps) - 1);
+    weights.wait(at);
+    const Panel<Id, Type> panel(sync::shared_address(weight_stages[at.stage][tile]), lane);
+    sync::fence_async_proxy();  // An arrival does not wait for loads, and TMA could overtake them.
+    __syncwarp();
+    if (lane == 0) weights.release(at);
+    ++at;
+    return panel;
+  }
+};
+
+}  // namespace gllm::cuda

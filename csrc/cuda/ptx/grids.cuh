@@ -1,0 +1,20 @@
+// From SM90, a kernel that is launched `early` starts beside the one before it in the stream. Elsewhere these do
+// nothing.
+#pragma once
+
+namespace gllm::cuda::ptx {
+
+// Until the kernel before has ended, and its writes can be seen. No access to global memory may come before this.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace gllm::cuda::ptx

@@ -1,0 +1,60 @@
+"""Shows the planner's choice."""
+
+import re
+
+import torch
+
+from gllm_ext._backends import cuda
+from gllm_ext._devices import check_device
+from gllm_ext._errors import DeviceNotFoundError
+from gllm_ext._formats import format_info
+from gllm_ext._options import check_dtype, check_precision
+from gllm_ext._planner import Plan, Target, plan_for, target_of
+
+_MOST_OF_ANYTHING = 1 << 30
+
+
+def explain(
+    format: str,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: torch.dtype = torch.float16,
+    precision: str = "auto",
+    arch: str | None = None,
+) -> Plan:
+    """How `linear` would multiply `m` tokens by a weight with `n` outputs and `k` inputs, and why.
+
+    `arch`, such as "sm_90", stands for a typical card and a build for it, and needs no GPU. Without it, the plan is for
+    the current GPU and this build.
+    """
+    info = format_info(format)
+    for name, size in (("m", m), ("n", n), ("k", k)):
+        if not isinstance(size, int) or isinstance(size, bool):
+            raise TypeError(f"{name} must be an integer, not {type(size).__name__}")
+        if not 1 <= size <= _MOST_OF_ANYTHING:
+            raise ValueError(f"{name} must be from 1 to 2^30, not {size}")
+    info.row_bytes(k)
+    check_dtype(dtype, "dtype")
+    check_precision(precision)
+    # Rounded activations go on as f32.
+    dtype = torch.float32 if precision == "int8" else dtype
+    return plan_for(_current_target() if arch is None else target_of(_parse_arch(arch)), info.name, m, n, k, dtype)
+
+
+def _parse_arch(arch: str) -> int:
+    if not isinstance(arch, str):
+        raise TypeError(f"arch must be a string such as 'sm_90', not {type(arch).__name__}")
+    if (match := re.fullmatch(r"sm_?([0-9]{2,3})[af]?", arch.lower())) is None:
+        raise ValueError(f"{arch!r} is not an architecture; write it like 'sm_90'")
+    return int(match[1])
+
+
+def _current_target() -> Target:
+    try:
+        check_device("cuda")
+    except DeviceNotFoundError as error:
+        raise DeviceNotFoundError(f"{error}. Without a GPU, give explain an arch such as 'sm_90'") from None
+    gpu = torch.cuda.get_device_properties(None)
+    return cuda.built_target(10 * gpu.major + gpu.minor, gpu.multi_processor_count)

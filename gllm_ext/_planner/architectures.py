@@ -1,0 +1,110 @@
+"""What each GPU has. Code asks this table, and never whether one SM is later than another."""
+
+import functools
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Family:
+    """A main loop, as it is compiled. csrc/cuda/gemm/tiling.h has the same names."""
+
+    name: str
+    unit: str
+    types: tuple[torch.dtype, ...]  # float32 is multiplied as TF32
+    efficiency: float  # the share of the unit's rate that the loop is expected to reach
+    is_persistent: bool = False
+
+
+_ALL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+WMMA = Family("sm70", "wmma", (torch.float16,), 0.5)
+TURING_MMA = Family("sm75", "mma", (torch.float16,), 0.7)
+MMA = Family("sm80", "mma", _ALL_TYPES, 0.8)
+WGMMA = Family("sm90", "wgmma", _ALL_TYPES, 0.95, is_persistent=True)
+TCGEN05 = Family("sm100", "tcgen05", _ALL_TYPES, 0.95, is_persistent=True)
+_OLDER = (MMA, TURING_MMA, WMMA)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The limits are those of every such SM. The card, with its data sheet's rates, is a typical one."""
+
+    sm: int
+    families: tuple[Family, ...]  # that it can run, its own first
+    shared_per_sm: int
+    warps_per_sm: int
+    blocks_per_sm: int
+    card: str
+    sm_count: int
+    clock: float  # Hz
+    bandwidth: float  # bytes a second
+    tensor_rate: int  # 16-bit multiply-adds of an SM in a cycle, with f32 sums
+    simt_rate: int  # the same in f32, without tensor cores
+    warp_rate: int = 0  # the tensor rate that wmma and mma.sync get, where it is lower
+    registers_per_sm: int = 65536
+
+    @property
+    def reserved_shared(self) -> int:
+        """For each block, by the driver."""
+        return KIB if MMA in self.families else 0
+
+    @property
+    def shared_per_block(self) -> int:
+        return self.shared_per_sm - self.reserved_shared
+
+    def rate(self, family: Family) -> int:
+        return self.tensor_rate if family.is_persistent else self.warp_rate or self.tensor_rate
+
+
+ARCHITECTURES = {
+    architecture.sm: architecture
+    for architecture in (
+        Architecture(70, (WMMA,), 96 * KIB, 64, 32, "V100", 80, 1.53e9, 900e9, 512, 64),
+        Architecture(75, (TURING_MMA, WMMA), 64 * KIB, 32, 16, "T4", 40, 1.59e9, 320e9, 512, 64),
+        Architecture(80, _OLDER, 164 * KIB, 64, 32, "A100", 108, 1.41e9, 2039e9, 1024, 64),
+        Architecture(86, _OLDER, 100 * KIB, 48, 16, "RTX 3090", 82, 1.70e9, 936e9, 256, 128),
+        Architecture(89, _OLDER, 100 * KIB, 48, 24, "RTX 4090", 128, 2.52e9, 1008e9, 256, 128),
+        Architecture(90, (WGMMA, *_OLDER), 228 * KIB, 64, 32, "H100", 132, 1.83e9, 3350e9, 2048, 128, 1280),
+        Architecture(100, (TCGEN05, *_OLDER), 228 * KIB, 64, 32, "B200", 148, 1.86e9, 7700e9, 4096, 128, 1024),
+        Architecture(103, (TCGEN05, *_OLDER), 228 * KIB, 64, 32, "B300", 148, 1.86e9, 7700e9, 4096, 128, 1024),
+        Architecture(120, _OLDER, 100 * KIB, 48, 24, "RTX 5090", 170, 2.41e9, 1792e9, 256, 128),
+    )
+}
+
+
+@dataclass(frozen=True, eq=False)  # It is a key on every call, so it hashes by identity.
+class Target:
+    """A GPU, and the main loops that a build has for it."""
+
+    architecture: Architecture
+    families: tuple[Family, ...]
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.architecture.sm}"
+
+
+@functools.cache
+def target_of(sm: int, sm_count: int | None = None, built: tuple[tuple[str, str], ...] | None = None) -> Target:
+    """`built` pairs each family with its compiler targets. Without it, the build is taken to be for this SM."""
+    # An SM that is not in the table is taken for the latest one before it whose code also runs on later GPUs.
+    earlier = [known for known in ARCHITECTURES.values() if known.sm < sm and not known.families[0].is_persistent]
+    if sm not in ARCHITECTURES and not earlier:
+        raise ValueError(f"gllm_ext needs sm_{min(ARCHITECTURES)} or later, not sm_{sm}")
+    like = ARCHITECTURES.get(sm) or earlier[-1]
+    sm_count = sm_count or like.sm_count
+    # Smaller cards of a generation have less bandwidth too.
+    architecture = replace(like, sm=sm, sm_count=sm_count, bandwidth=like.bandwidth * sm_count / like.sm_count)
+    families = [family for family in like.families if built is None or _any_runs_on(dict(built)[family.name], sm)]
+    return Target(architecture, tuple(families))
+
+
+def _any_runs_on(targets: str, sm: int) -> bool:
+    """Each has its PTX, which is good for any later SM unless the target ends in `a`."""
+    return any(
+        int(number) == sm if suffix else int(number) <= sm for number, suffix in re.findall(r"(\d+)(a?)", targets)
+    )

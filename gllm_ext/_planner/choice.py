@@ -1,0 +1,101 @@
+"""Gathers the plans that a product may have, and picks the cheapest."""
+
+import functools
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gllm_ext import _native
+from gllm_ext._options import FORMAT_OF_DTYPE
+from gllm_ext._planner.architectures import Family, Target
+from gllm_ext._planner.costs import cublas_plan, gemm_plans, gemv_plan
+from gllm_ext._planner.occupancy import round_up
+from gllm_ext._planner.plan import Plan, Product
+
+_UNITS = ("simt", "wmma", "mma", "wgmma", "tcgen05")
+_PATHS = (*_UNITS, "gemv", "cublas")
+# Up to here, writing expanded weights and reading them back takes longer than all of a fused product.
+_ALWAYS_FUSED_TOKENS = 128
+
+
+def forced_path() -> str:
+    """What GLLM_CUDA_UNIT asks for, or an empty string."""
+    path = os.environ.get("GLLM_CUDA_UNIT", "").lower()
+    if path and path not in _PATHS:
+        raise ValueError(f"GLLM_CUDA_UNIT is {path!r}; choose from {', '.join(_PATHS)}")
+    return path
+
+
+def plan_for(target: Target, format: str, tokens: int, rows: int, columns: int, dtype: torch.dtype) -> Plan:
+    """Under the present settings of torch and of the environment."""
+    if tokens > _native.MAX_GEMV_TOKENS:  # No tile tells these apart, and a server sees every length.
+        tokens = round_up(tokens, _native.TOKEN_MULTIPLE)
+    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _choose(target, forced_path(), format, tokens, rows, columns, dtype, allows_tf32)
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(target: Target, forced: str, *fields: Any) -> Plan:
+    product, notes = Product(*fields), []
+    if forced:
+        if plans := _forced_plans(target, product, forced):
+            return replace(min(plans, key=_cost), reason=f"GLLM_CUDA_UNIT is {forced}")
+        notes.append(f"GLLM_CUDA_UNIT is {forced}, which cannot take this product")
+
+    plans, why = _usual_plans(target, product)
+    best = min(plans, key=_cost)
+    estimate = f"estimated {best.cost * 1e6:.1f} us, bound by {best.bound}"
+    if others := [plan for plan in plans if plan.kernel != best.kernel]:
+        second = min(others, key=_cost)
+        estimate += f", against {second.cost * 1e6:.1f} us for {second.kernel}"
+    if target.architecture.families[0] not in target.families:
+        notes.append(f"this build lacks the main loop of {target.name}")
+    return replace(best, reason="; ".join(filter(None, [why, estimate, *notes])))
+
+
+def _cost(plan: Plan) -> float:
+    return plan.cost
+
+
+def _takes(family: Family, product: Product) -> bool:
+    return product.dtype in family.types and (product.dtype != torch.float32 or product.allows_tf32)
+
+
+def _cublas(target: Target, product: Product) -> Plan:
+    return cublas_plan(target, product, on_tensor_cores=_takes(target.architecture.families[0], product))
+
+
+def _usual_plans(target: Target, product: Product) -> tuple[list[Plan], str]:
+    """The plans to compare, and why others are not among them."""
+    gemv, cublas = gemv_plan(target, product), _cublas(target, product)
+    is_few = product.tokens <= _native.MAX_GEMV_TOKENS
+    if product.tokens == 1:
+        return [gemv], "one token"
+    if cublas.kernel == "cublas":
+        return [gemv if is_few else cublas], "the weights need no decoding"
+    if not target.families or not _takes(target.families[0], product):
+        if product.dtype == torch.float32 and not product.allows_tf32:
+            return [gemv, cublas], "torch does not allow TF32"
+        type_name = "TF32" if product.dtype == torch.float32 else FORMAT_OF_DTYPE[product.dtype]
+        return [gemv, cublas], f"no main loop for {target.name} multiplies {type_name}"
+    rivals = [gemv] if is_few else [cublas] if product.tokens > _ALWAYS_FUSED_TOKENS else []
+    return [*gemm_plans(target, target.families[0], product), *rivals], ""
+
+
+def _forced_plans(target: Target, product: Product, path: str) -> list[Plan]:
+    if path == "gemv":
+        return [gemv_plan(target, product)]
+    if path == "cublas":
+        return [_cublas(target, product)]
+    if path == "simt":
+        # Where torch allows TF32, cuBLAS would take f32 to the tensor cores.
+        is_f32_exact = not product.allows_tf32 or torch.float32 not in target.architecture.families[0].types
+        plans = [gemv_plan(target, product), *([cublas_plan(target, product, False)] if is_f32_exact else [])]
+        return [plan for plan in plans if plan.unit == "simt"]
+    family = next((family for family in target.families if family.unit == path), None)
+    if family is None:
+        units = ", ".join(dict.fromkeys(["simt", *(family.unit for family in target.families)]))
+        raise ValueError(f"GLLM_CUDA_UNIT is {path!r}, but the units of {target.name} in this build are {units}")
+    return list(gemm_plans(target, family, product)) if _takes(family, product) else []

@@ -1,0 +1,123 @@
+"""That `linear` does what the planner says, and that what the planner believes is so."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+import gllm_ext
+from emulator import toolchain
+from gllm_ext._planner import ARCHITECTURES, costs, plan_for
+from gllm_ext._planner.occupancy import resident_blocks
+from support.blocks import random_weight
+from support.cards import EmulatedCard, built_sms
+from support.gemms import tf32_allowed
+from support.products import TF32_TOLERANCES, TOLERANCES, assert_close
+
+
+def launched(card, format, tokens, rows, columns, dtype=torch.float16, tolerances=TOLERANCES):
+    weight, floats = random_weight(format, rows, columns)
+    x, bias = torch.randn(tokens, columns, dtype=dtype), torch.randn(rows)
+    y = card.run(lambda *given: gllm_ext.linear(*given, activation="silu"), x, weight, bias)
+    assert_close(y, x, weight, floats, bias, "silu", tolerances=tolerances)
+    return [name.removesuffix("_kernel") for name in card.kernels() if name != "repack_kernel"]
+
+
+def own_unit(card):
+    return {70: "wmma", 90: "wgmma", 100: "tcgen05", 103: "tcgen05"}.get(card.gpu.sm, "mma")
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "kernels"),
+    [
+        ("q4_k", 1, ["one_token"]),
+        ("q4_k", 2, ["few_tokens"]),
+        ("q4_k", 9, ["own"]),
+        ("q4_k", 128, ["own"]),
+        ("f16", 8, ["dense_gemv"]),
+        ("f16", 9, []),  # cuBLAS reads the weight where it lies
+        ("bf16", 9, ["own"]),
+    ],
+)
+def test_which_kernel_runs(emulated, format, tokens, kernels):
+    expected = [name.replace("own", own_unit(emulated)) for name in kernels]
+    assert launched(emulated, format, tokens, 16, 256) == expected
+
+
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 40, 2304), (16, 24, 8192), (70, 200, 512)])
+def test_the_launch_is_the_one_that_explain_shows(emulated, tokens, rows, columns):
+    plan = plan_for(emulated.target, "q4_0", tokens, rows, columns, torch.float16)
+    names = launched(emulated, "q4_0", tokens, rows, columns)
+    launch = emulated.gpu.launches[1]
+    assert (names[-1] == "sum_parts") == (plan.split_k > 1) >= (columns == 8192)
+    assert (launch.block[0], launch.shared_bytes, max(launch.cluster[0], 1)) == (
+        plan.threads,
+        plan.shared_bytes,
+        plan.cluster,
+    )
+    assert launch.grid[0] == -(-tokens // plan.tile[0]) * -(-rows // plan.tile[1]) * plan.split_k
+
+
+def test_f32_takes_the_tensor_cores_only_where_torch_allows_it(emulated):
+    assert launched(emulated, "q4_0", 100, 16, 256, torch.float32) == ["decode"]
+    with tf32_allowed():
+        names = launched(emulated, "q4_0", 100, 16, 256, torch.float32, TF32_TOLERANCES)[1:]
+    assert names == (["tf32", own_unit(emulated)] if emulated.gpu.sm >= 80 else ["decode"])
+
+
+def test_bf16_keeps_its_range_on_every_gpu(card):
+    weight, floats = random_weight("q4_k", 20, 256)
+    for tokens in (11, 70):
+        x = (torch.randn(tokens, 256) * torch.logspace(-30, 30, tokens)[:, None]).bfloat16()
+        assert_close(card.run(gllm_ext.linear, x, weight), x, weight, floats)
+
+
+@pytest.mark.parametrize(
+    ("path", "kernels"),
+    [("gemv", ["few_tokens", "few_tokens", "one_token"]), ("cublas", ["decode"]), ("wmma", ["wmma"])],
+)
+def test_a_forced_path_runs(emulated, monkeypatch, path, kernels):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", path)
+    assert launched(emulated, "q5_1", 17, 19, 96) == kernels
+
+
+def test_simt_and_mma_can_be_forced_on_any_gpu_that_has_them(emulated, monkeypatch):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", "simt")
+    assert launched(emulated, "q5_1", 40, 19, 96) == ["decode"]
+    if emulated.gpu.sm >= 75:
+        monkeypatch.setenv("GLLM_CUDA_UNIT", "mma")
+        assert launched(emulated, "q5_1", 1, 19, 96)[1:] == ["mma"]
+
+
+@pytest.mark.parametrize("format", ["q4_0", "bf16"])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_cublas_gets_a_piece_at_a_time(card, format, dtype, monkeypatch):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", "cublas")
+    monkeypatch.setattr(costs, "PIECE_BYTES", 1)
+    (weight, floats), x, bias = random_weight(format, 300, 96), torch.randn(11, 96, dtype=dtype), torch.randn(300)
+    y = card.run(lambda *given: gllm_ext.linear(*given, activation="gelu"), x, weight, bias)
+    assert_close(y, x, weight, floats, bias, "gelu")
+    if hasattr(card, "gpu") and dtype == torch.float32:
+        assert [launch.global_bytes_written for launch in card.gpu.launches[-3:]] == [128 * 384, 128 * 384, 44 * 384]
+
+
+@pytest.mark.skipif(not built_sms(), reason="gllm_ext was built without CUDA")
+@pytest.mark.parametrize("sm", [86, 130])
+def test_a_gpu_without_code_of_its_own_runs_mma_from_ptx(sm):
+    card = EmulatedCard(sm)
+    if any(older in built_sms() for older in (75, 80)):
+        assert launched(card, "q8_0", 40, 130, 224) == ["mma"]
+    else:  # No such PTX was built, and the planner must not count on it.
+        assert "mma" not in [family.unit for family in card.target.families] or min(built_sms()) <= sm
+
+
+def test_occupancy_is_that_of_the_toolkits_calculator():
+    calculator = toolchain.link(toolchain.compile_object(Path(__file__).with_name("occupancy.cu"), 80))
+    choose = random.Random(0)
+    known = [gpu for gpu in ARCHITECTURES.values() if gpu.sm >= 75 or toolchain.compiles_for(70)]
+    for gpu in known * 300:
+        kernel = choose.choice([32, 64, 96, 256, 384, 480, 1024]), choose.randrange(16, 256)
+        shared = choose.randrange(gpu.shared_per_sm + 2000 >> choose.randrange(8))
+        expected = calculator.resident_blocks(gpu.sm, gpu.warps_per_sm, gpu.shared_per_sm, *kernel, shared)
+        assert resident_blocks(gpu, *kernel, shared) == expected, (gpu.sm, kernel, shared)

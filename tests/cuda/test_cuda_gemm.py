@@ -1,0 +1,145 @@
+"""The tensor-core main loops, against the C++ reference. Gemm.run asserts which kernel was launched."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import gllm_ext
+from gllm_ext import QuantizedTensor
+from support.blocks import FORMATS, expected_weights, random_bytes, random_weight
+from support.cards import EmulatedCard, RealCard, built_sms, emulated_params
+from support.gemms import distinct_kernels, gemms
+from support.products import ACTIVATIONS, TF32_TOLERANCES, assert_close, awkward_columns
+
+REAL = [pytest.param(unit, marks=pytest.mark.gpu) for unit in ("real", "real-mma", "real-wmma")]
+# The emulator would run the same PTX on every SM, so only the oldest takes the WMMA loop that they all can be given.
+BORROWED = [pytest.param("wmma", id=f"wmma-on-sm_{sm}") for sm in built_sms()[:1] if sm >= 75]
+
+
+class Loop:
+    """A card and one of its main loops. An emulated one runs everything twice, with work done at issue and late."""
+
+    def __init__(self, choice):
+        self.is_real = str(choice).startswith("real")
+        self.sm = built_sms()[0] if choice == "wmma" else choice
+        self.target = next(self.cards()).target
+        unit = "wmma" if choice == "wmma" else str(choice).partition("-")[2]
+        self.family = next((family for family in self.target.families if family.unit == unit), self.target.families[0])
+
+    def cards(self, **options):
+        if self.is_real:
+            yield RealCard()
+        else:
+            yield from (EmulatedCard(self.sm, late=late, seed=int(late), **options) for late in (False, True))
+
+    def gemms(self, format, dtype=None):
+        return gemms(self.target, self.family, format, dtype and [dtype])
+
+    def check(self, gemm, tokens, rows, columns, bias=None, activation=None, parts=1, cluster=1, **options):
+        weight, floats = random_weight(gemm.format, rows, awkward_columns(gemm.format, columns))
+        x = torch.randn(tokens, floats.shape[1], dtype=gemm.dtype)
+        results = [gemm.run(card, x, weight, bias, activation, parts, cluster) for card in self.cards(**options)]
+        assert_close(results[0], x, weight, floats, bias, activation, tolerances=TF32_TOLERANCES)
+        assert torch.equal(results[0], results[-1]), "the order in which warps and blocks ran has changed the bits"
+
+
+@pytest.fixture(params=emulated_params() + BORROWED + (REAL if torch.cuda.is_available() else []))
+def loop(request):
+    return Loop(request.param)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_kernel(loop, format):
+    for index, gemm in enumerate(distinct_kernels(loop.target, loop.family, format)):
+        has_several_panels = index == 0 or format in ("q4_0", "f16")
+        loop.check(gemm, gemm.tiling.tokens - 3, gemm.tiling.rows - 20, 520 if has_several_panels else 220)
+
+
+@pytest.mark.parametrize("format", ["q5_0", "f32"])
+@pytest.mark.parametrize("columns", [1, 4400], ids=["shorter-than-the-rings", "many-times-round"])
+def test_every_depth_of_pipeline(loop, format, columns):
+    smallest = {(gemm.dtype.itemsize, gemm.tiling.stages): gemm for gemm in reversed(loop.gemms(format))}
+    for gemm in smallest.values():
+        loop.check(gemm, 5, 19, columns // gemm.dtype.itemsize * 2 if format != "f32" else columns // 4)
+
+
+@pytest.mark.parametrize("format", ["q4_1", "bf16"])
+@pytest.mark.parametrize(("parts", "cluster", "sm_count"), [(1, 1, 3), (2, 1, 1), (1, 2, 5), (2, 2, 2)])
+def test_several_tiles_for_each_block(loop, format, parts, cluster, sm_count):
+    gemm = loop.gemms(format, torch.float16)[0]
+    # Five tiles of tokens are a band and a bit.
+    tokens, rows = gemm.tiling.tokens * (4 if parts == 1 else 1) + 1, gemm.tiling.rows + 4
+    loop.check(
+        gemm, tokens, rows, 290, None, None, parts, cluster if gemm.family.is_persistent else 1, sm_count=sm_count
+    )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_shapes_plans_and_epilogues(loop, seed):
+    choose = random.Random(seed)
+    gemm = choose.choice(loop.gemms(choose.choice(FORMATS)))
+    rows, columns = choose.choice([1, 15, 17, 64, 129, 132, 260]), awkward_columns(gemm.format, choose.randrange(900))
+    tokens = choose.choice([1, 9, gemm.tiling.tokens // 2 + 1, gemm.tiling.tokens + 1])
+    bias = choose.choice([None, torch.randn(rows), torch.randn(rows, dtype=gemm.dtype)])
+    parts = choose.choice([1, -(-columns // 256)])
+    cluster = 2 if gemm.family.is_persistent and rows in (129, 132) else 1
+    loop.check(gemm, tokens, rows, columns, bias, choose.choice([None, *ACTIVATIONS]), parts, cluster, sm_count=4)
+
+
+def test_uneven_parts_of_k(loop):
+    loop.check(loop.gemms("q5_0")[0], 7, 36, 6 * 256 + 32, torch.randn(36), "silu", parts=3)
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q4_k", "q2_k", "q8_k", "iq4_xs", "iq2_s", "mxfp4", "nvfp4", "fp8_e4m3"])
+def test_weights_are_rounded_at_most_three_times_over_the_types_range(loop, format):
+    """Rows of an identity matrix pick weights out one by one. The scale, the offset and the result are rounded."""
+    info = gllm_ext.formats()[format]
+    pool = random_bytes(format, 8192, seed=1)
+    largest = expected_weights(format, pool).abs().amax(dim=1)
+    for gemm in {gemm.dtype: gemm for gemm in loop.gemms(format)}.values():
+        least, most = (1e-2, 3e4) if gemm.dtype == torch.float16 else (1e-30, 1e30)
+        blocks = pool[((largest > least) & (largest < most)).numpy()][: 16 * 256 // info.block_size].reshape(16, -1)
+        weight, floats = QuantizedTensor.from_blocks(torch.from_numpy(blocks), format), expected_weights(format, blocks)
+        actual = gemm.run(next(loop.cards()), torch.eye(256, dtype=gemm.dtype)[::3], weight).T.double()
+        sizes = floats.abs().view(16, -1, info.group_size).amax(-1).repeat_interleave(info.group_size, 1)
+        rounding = 2.0**-8 if gemm.dtype == torch.bfloat16 else 2.0**-11
+        assert ((actual - floats[:, ::3]).abs() <= 3 * rounding * sizes[:, ::3] + 2.0**-24 * (least > 1e-9)).all(), gemm
+
+
+@pytest.mark.parametrize("poison", [float("nan"), -float("inf")])
+def test_nan_and_infinity_reach_their_own_token_and_no_other(loop, poison):
+    weight, _ = random_weight("q4_1", 16, 288)
+    for gemm in {gemm.dtype: gemm for gemm in reversed(loop.gemms("q4_1"))}.values():
+        clean = torch.randn(3, 288, dtype=gemm.dtype)
+        x = clean.clone()
+        x[1, 2] = poison  # just past the end of token 0, whose last slice is not full
+        before, after = (gemm.run(next(loop.cards()), inputs, weight, activation="gelu") for inputs in (clean, x))
+        assert not after[1].isfinite().any()
+        assert torch.equal(after[::2], before[::2])
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_sums_stay_in_f32_until_the_epilogue_is_done(loop, parts):
+    weight, x = gllm_ext.quantize(torch.full((4, 512), -4.0), "q4_0"), torch.full((9, 512), 75.0).half()
+    gemm, card = loop.gemms("q4_0", torch.float16)[0], next(loop.cards())
+    assert (gemm.run(card, x, weight, torch.full((4,), 153601.0), parts=parts) == 1).all()
+    assert (gemm.run(card, x, weight, activation="silu", parts=parts) == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [({"parts": 0}, "empty"), ({"parts": 3}, "empty"), ({"cluster": 2}, "clusters"), ({"cluster": 0}, "clusters")],
+)
+def test_the_native_module_checks_the_plan_itself(loop, choices, message):
+    gemm, weight = loop.gemms("q4_0", torch.float16)[0], random_weight("q4_0", 16, 1024)[0]
+    with pytest.raises(ValueError, match=message):
+        gemm.run(next(loop.cards()), torch.ones(9, 1024).half(), weight, **choices)
+
+
+def test_a_tile_that_no_kernel_has_is_refused(loop):
+    gemm = replace(loop.gemms("q4_0", torch.float16)[0], tiling=SimpleNamespace(tokens=24, rows=128, stages=2))
+    with pytest.raises(ValueError, match="no kernel"):
+        gemm.run(next(loop.cards()), torch.ones(9, 64).half(), random_weight("q4_0", 16, 64)[0])

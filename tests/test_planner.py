@@ -1,0 +1,168 @@
+"""The planner, which needs neither a GPU nor CUDA."""
+
+import itertools
+
+import pytest
+import torch
+
+import gllm_ext
+from gllm_ext import explain
+from gllm_ext._planner import ARCHITECTURES, plan_for, target_of
+from support.blocks import FORMATS, FOUR_BIT
+from support.gemms import tf32_allowed
+
+OWN_UNITS = {
+    70: "wmma",
+    75: "mma",
+    80: "mma",
+    86: "mma",
+    89: "mma",
+    90: "wgmma",
+    100: "tcgen05",
+    103: "tcgen05",
+    120: "mma",
+}
+SHARED_LIMITS = {
+    70: 96,
+    75: 64,
+    80: 163,
+    86: 99,
+    89: 99,
+    90: 227,
+    100: 227,
+    103: 227,
+    120: 99,
+}  # KiB, by NVIDIA's guide
+SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096), (128256, 4096), (1, 256), (17, 11008)]
+each_sm = pytest.mark.parametrize("sm", OWN_UNITS)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_forced(monkeypatch):
+    monkeypatch.delenv("GLLM_CUDA_UNIT", raising=False)
+
+
+def test_the_table_has_these_architectures():
+    assert list(ARCHITECTURES) == list(OWN_UNITS)
+
+
+@each_sm
+def test_four_bit_weights_get_the_familys_own_loop_from_16_to_128_tokens(sm):
+    dtypes = [torch.float16, torch.bfloat16] if sm >= 80 else [torch.float16]
+    for format, tokens, shape, dtype in itertools.product(FOUR_BIT, (16, 33, 64, 128), SHAPES, dtypes):
+        plan = explain(format, tokens, *shape, dtype=dtype, arch=f"sm_{sm}")
+        assert (plan.kernel, plan.unit) == (f"gemm_{OWN_UNITS[sm]}", OWN_UNITS[sm])
+        assert plan.tile[0] >= min(tokens, 64), "or a weight is read twice"
+
+
+@each_sm
+def test_every_plan_fits_its_gpu(sm):
+    for format, tokens, shape in itertools.product(FORMATS, (1, 7, 40, 3000), SHAPES[2::2]):
+        plan = explain(format, tokens, *shape, arch=f"sm_{sm}")
+        assert plan.cost > 0
+        assert plan.reason
+        if "cublas" not in plan.kernel:
+            assert plan.shared_bytes <= SHARED_LIMITS[sm] << 10
+            assert plan.blocks_per_sm * plan.threads * plan.registers <= 65536
+            assert 0 < plan.occupancy <= 1
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_k_is_split_when_there_are_too_few_tiles(arch):
+    assert explain("q4_k", 16, 1024, 16384, arch=arch).split_k >= 8
+    assert explain("q4_k", 16, 1024, 256, arch=arch).split_k == 1
+    assert explain("q4_k", 128, 128256, 4096, arch=arch).split_k == 1
+
+
+def test_the_h100s_plans_for_a_large_layer():
+    one, few, many = (explain("q4_k", tokens, 14336, 4096, arch="sm_90") for tokens in (1, 8, 4096))
+    assert (one.kernel, one.bound) == ("gemv", "memory")
+    assert (few.kernel, few.tile, few.bound) == ("gemm_wgmma", (32, 128, 64), "memory")
+    assert (many.kernel, many.tile, many.cluster, many.bound) == ("gemm_wgmma", (256, 128, 64), 2, "tensor cores")
+    assert "dequantize_cublas" in many.reason
+    # The rates of the data sheet are floors.
+    assert 14336 * 4096 * 4.5 / 8 / 3350e9 < few.cost < many.cost
+    assert many.cost > 2 * 4096 * 14336 * 4096 / 989e12
+
+
+def test_cublas_takes_what_it_should_win():
+    assert explain("q4_k", 8192, 4096, 4096, arch="sm_80").kernel == "dequantize_cublas"
+    assert explain("f16", 64, 4096, 4096, arch="sm_90").kernel == "cublas"
+    assert explain("fp8_e4m3", 64, 4096, 4096, arch="sm_90").kernel == "gemm_wgmma"
+
+
+def test_types_that_the_tensor_cores_may_not_take():
+    for arch, options, words in [
+        ("sm_75", {"dtype": torch.bfloat16}, "bf16"),
+        ("sm_90", {"dtype": torch.float32}, "TF32"),
+        ("sm_90", {"precision": "int8"}, "TF32"),
+    ]:
+        plan = explain("q4_0", 512, 4096, 4096, arch=arch, **options)
+        assert plan.kernel == "gemv" or (plan.kernel, plan.unit) == ("dequantize_cublas", "simt")
+        assert words in plan.reason
+    with tf32_allowed():
+        assert explain("q4_0", 64, 4096, 4096, dtype=torch.float32, arch="sm_90").kernel == "gemm_wgmma"
+        assert explain("q4_0", 512, 4096, 4096, dtype=torch.float32, arch="sm_75").kernel != "gemm_mma"
+
+
+@pytest.mark.parametrize(
+    ("arch", "unit"), [("sm_110", "mma"), ("sm_130", "mma"), ("SM_90a", "wgmma"), ("sm_72", "wmma")]
+)
+def test_other_names_and_later_gpus(arch, unit):
+    plan = explain("Q4_K", 64, 4096, 4096, arch=arch)
+    assert (plan.unit, plan.arch) == (unit, arch.lower().rstrip("a"))
+    assert unit == "wgmma" or plan.shared_bytes <= 99 << 10
+
+
+@pytest.mark.parametrize(("sm75", "sm80", "family"), [("sm_75", "sm_80", "sm80"), ("sm_75", "sm_120a", "sm75")])
+def test_a_build_without_the_gpus_own_loop_says_so(sm75, sm80, family):
+    built = {"sm70": "compute_75", "sm75": sm75, "sm80": sm80, "sm90": "", "sm100": "sm_100a"}
+    plan = plan_for(target_of(90, 114, tuple(built.items())), "q4_0", 64, 4096, 4096, torch.float16)
+    assert (plan.unit, plan._family) == ("mma", family)
+    assert "lacks the main loop of sm_90" in plan.reason
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 4096])
+@pytest.mark.parametrize("path", ["simt", "wmma", "MMA", "wgmma", "gemv", "cublas"])
+def test_a_forced_path(monkeypatch, path, tokens):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", path)
+    plan = explain("q4_0", tokens, 4096, 4096, arch="sm_90")
+    assert path.lower() in (plan.unit, plan.kernel.removeprefix("dequantize_"))
+    assert plan.reason == f"GLLM_CUDA_UNIT is {path.lower()}"
+
+
+def test_a_forced_path_that_cannot_be_had(monkeypatch):
+    monkeypatch.setenv("GLLM_CUDA_UNIT", "wmma")
+    assert "cannot take" in explain("q4_0", 64, 256, 256, dtype=torch.bfloat16, arch="sm_80").reason
+    for path, message in [("wgmma", "units of sm_120 .* simt, mma, wmma"), ("tensor", "choose from")]:
+        monkeypatch.setenv("GLLM_CUDA_UNIT", path)
+        with pytest.raises(ValueError, match=message):
+            explain("q4_0", 64, 256, 256, arch="sm_120")
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"format": "q9"}, ValueError, "unknown format"),
+        ({"m": 0}, ValueError, "m must be"),
+        ({"n": 2**62}, ValueError, "n must be"),
+        ({"k": 100}, ValueError, "multiple of 32"),
+        ({"k": 64.0}, TypeError, "k must be an integer"),
+        ({"dtype": torch.float64}, TypeError, "dtype must be"),
+        ({"precision": "high"}, ValueError, "unknown precision"),
+        ({"arch": "hopper"}, ValueError, "like 'sm_90'"),
+        ({"arch": 90}, TypeError, "string"),
+        ({"arch": "sm_61"}, ValueError, "sm_70 or later"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    with pytest.raises(error, match=message):
+        explain(**{"format": "q4_0", "m": 1, "n": 64, "k": 64, "arch": "sm_90"} | changes)
+
+
+def test_without_an_arch_it_needs_a_gpu():
+    if torch.cuda.is_available():
+        assert explain("q4_0", 1, 64, 64).arch == gllm_ext.device_info("cuda").capability
+    else:
+        with pytest.raises(gllm_ext.DeviceNotFoundError, match="give explain an arch"):
+            explain("q4_0", 1, 64, 64)
