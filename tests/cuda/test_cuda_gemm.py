@@ -42,6 +42,9 @@ class Loop:
         weight, floats = random_weight(gemm.format, rows, awkward_columns(gemm.format, columns))
         x = torch.randn(tokens, floats.shape[1], dtype=gemm.dtype)
         results = [gemm.run(card, x, weight, bias, activation, parts, cluster) for card in self.cards(**options)]
+        # Rounding a scale to bf16 moves a whole group alike, by up to 1/256, so the reference gets the same weights.
+        if gemm.dtype == torch.bfloat16:
+            weight = gllm_ext.quantize(floats, "bf16")
         assert_close(results[0], x, weight, floats, bias, activation, tolerances=TF32_TOLERANCES)
         assert torch.equal(results[0], results[-1]), "the order in which warps and blocks ran has changed the bits"
 
