@@ -73,10 +73,16 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(GLLM_MODULE)
-  add_library(gllm_bindings STATIC csrc/bindings/arguments.cpp csrc/bindings/catalogue.cpp csrc/bindings/tensor.cpp)
+  add_library(gllm_bindings STATIC
+    csrc/bindings/arguments.cpp
+    csrc/bindings/catalogue.cpp
+    csrc/bindings/strided.cpp
+    csrc/bindings/tensor.cpp)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
 
-  pybind11_add_module(_native NO_EXTRAS csrc/bindings/cpu_module.cpp)
+  pybind11_add_module(_native NO_EXTRAS
+    csrc/bindings/cpu_calls.cpp
+    csrc/bindings/cpu_module.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
 endif()
 

@@ -2,13 +2,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
-#include <cctype>
-#include <cstdlib>
 #include <string>
 
 #include "bindings/arguments.h"
 #include "bindings/catalogue.h"
+#include "bindings/cpu_calls.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
 #include "cpu/linear.h"
@@ -22,49 +20,6 @@ namespace gllm::bindings {
 namespace {
 
 using Name = std::string_view;
-
-constexpr int kMaxThreads = 1 << 12;
-
-Precision find_precision(Name name, FormatId format) {
-  const bool fits_int8 = kFormats[format].meaning.code != Code::real;
-  if (name == "auto") return fits_int8 ? Precision::int8 : Precision::exact;
-  if (name == "exact") return Precision::exact;
-  if (name == "int8") return Precision::int8;
-  throw py::value_error("unknown precision " + quoted(name) + "; choose 'auto', 'exact' or 'int8'");
-}
-
-// The ISA that GLLM_CPU_ISA names, or else the fastest that the processor has. Null stands for the reference.
-const cpu::Isa* current_isa() {
-  const char* variable = std::getenv("GLLM_CPU_ISA");  // NOLINT(concurrency-mt-unsafe): Python sets it under the GIL
-  if (variable == nullptr || *variable == '\0') {
-    const auto choices = cpu::built_isas();
-    const auto fastest = std::ranges::find_if(choices, &cpu::IsaChoice::is_supported);
-    return fastest != choices.end() ? fastest->isa : nullptr;
-  }
-  std::string wanted = variable;
-  std::ranges::transform(wanted, wanted.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  if (wanted == "reference") return nullptr;
-
-  std::string choices;
-  for (const auto& [isa, is_supported] : cpu::built_isas()) {
-    if (!is_supported) continue;
-    if (wanted == isa->name) return isa;
-    choices += quoted(isa->name) + ", ";
-  }
-  throw py::value_error("GLLM_CPU_ISA is " + quoted(wanted) + ", but this processor runs " + choices + "'reference'");
-}
-
-int check_threads(int threads) {
-  if (threads < 1) throw py::value_error("threads must be at least 1");
-  return std::min(threads, kMaxThreads);
-}
-
-PackedMatrix view_matrix(py::handle packed, Name format, int64_t rows, int64_t columns) {
-  PackedMatrix matrix = describe_matrix(format, rows, columns);
-  const int64_t bytes = cpu::packed_bytes(matrix.format, rows, columns);
-  matrix.data = Tensor(packed, "packed").expect_type(kUint8, "uint8").expect_size(bytes).data<uint8_t>();
-  return matrix;
-}
 
 py::list formats() {
   py::list result;

@@ -9,6 +9,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/catalogue.h"
+#include "bindings/cuda_calls.h"
 #include "bindings/cuda_errors.h"
 #include "bindings/tensor.h"
 #include "cuda/gemm/gemm.h"
@@ -23,35 +24,6 @@ namespace {
 using Name = std::string_view;
 
 constexpr int64_t kMaxColumns = int64_t{1} << 28;  // Kernels index a few tokens' activations in 32 bits.
-
-struct Destination {
-  int device;
-  cudaStream_t stream;
-};
-
-// The one seam for running without a GPU, over a stand-in for the CUDA runtime whose memory is the host's.
-std::optional<Destination> destination_of_cpu_tensors;
-
-void send_cpu_tensors_to(int device, uintptr_t stream) {
-  destination_of_cpu_tensors = {device, reinterpret_cast<cudaStream_t>(stream)};  // NOLINT(performance-no-int-to-ptr)
-}
-
-Destination destination_of(Device device) {
-  if (device.type == dlpack::DeviceType::cuda) return {device.index, static_cast<cudaStream_t>(current_stream(device))};
-  if (device == Device{} && destination_of_cpu_tensors) return *destination_of_cpu_tensors;
-  throw py::value_error("packed must be on a CUDA device, not on " + device.name());
-}
-
-template <class Launch>
-void launch_on(Device device, Launch launch) {
-  const Destination destination = destination_of(device);
-  try {
-    const py::gil_scoped_release release;  // A launch blocks when the driver's queue is full.
-    launch(cuda::Queue(destination.device, destination.stream));
-  } catch (const cuda::Failure& failure) {
-    raise_for(failure, destination.device);
-  }
-}
 
 int device_count() {
   int count = 0;

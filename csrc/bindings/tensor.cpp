@@ -52,13 +52,17 @@ void* current_stream(Device device) {
   return stream;
 }
 
-Tensor::Tensor(py::handle object, const char* name, Device device) : name_(name) {
-  const dlpack::Tensor view = view_of(object, name);
+dlpack::Tensor view_on(Device device, py::handle tensor, const char* name) {
+  const dlpack::Tensor view = view_of(tensor, name);
   if (device_of(view) != device) {
     throw py::value_error("tensors must be on one device, but " + std::string(name) + " is on " +
                           device_of(view).name() + ", not on " + device.name());
   }
+  return view;
+}
 
+Tensor::Tensor(py::handle object, const char* name, Device device) : name_(name) {
+  const dlpack::Tensor view = view_on(device, object, name);
   bool is_contiguous = true;
   for (int axis = view.ndim - 1; axis >= 0; --axis) {
     is_contiguous &= view.shape[axis] == 1 || view.strides[axis] == size_;
@@ -70,13 +74,13 @@ Tensor::Tensor(py::handle object, const char* name, Device device) : name_(name)
   type_ = view.dtype;
 }
 
-Real Tensor::real_type() const {
+Real real_type_of(dlpack::DataType type, const char* name) {
   using dlpack::DataType;
   using dlpack::TypeCode;
-  if (type_ == DataType{TypeCode::ieee_float, 32, 1}) return Real::f32;
-  if (type_ == DataType{TypeCode::ieee_float, 16, 1}) return Real::f16;
-  if (type_ == DataType{TypeCode::bfloat, 16, 1}) return Real::bf16;
-  throw py::type_error(std::string(name_) + " must be float32, float16 or bfloat16");
+  if (type == DataType{TypeCode::ieee_float, 32, 1}) return Real::f32;
+  if (type == DataType{TypeCode::ieee_float, 16, 1}) return Real::f16;
+  if (type == DataType{TypeCode::bfloat, 16, 1}) return Real::bf16;
+  throw py::type_error(std::string(name) + " must be float32, float16 or bfloat16");
 }
 
 const Tensor& Tensor::expect_type(dlpack::DataType type, const char* type_name) const {

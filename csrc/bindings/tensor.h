@@ -27,6 +27,11 @@ void connect_to_torch();
 
 Device device_of(pybind11::handle tensor, const char* name);
 
+dlpack::Tensor view_on(Device device, pybind11::handle tensor, const char* name);
+
+// The type must be f32, f16 or bf16.
+Real real_type_of(dlpack::DataType type, const char* name);
+
 // The stream that torch has made current on a device, for this thread.
 void* current_stream(Device device);
 
@@ -41,8 +46,7 @@ class Tensor {
   }
   int64_t size() const { return size_; }
 
-  // Its type, which must be f32, f16 or bf16.
-  Real real_type() const;
+  Real real_type() const { return real_type_of(type_, name_); }
 
   const Tensor& expect_type(dlpack::DataType type, const char* type_name) const;
   const Tensor& expect_size(int64_t size) const;

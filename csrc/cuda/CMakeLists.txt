@@ -59,7 +59,10 @@ gllm_add_family(sm80 mma.cu f16 bf16 f32)
 gllm_add_family(sm90 wgmma.cu f16 bf16 f32)
 gllm_add_family(sm100 tcgen05.cu f16 bf16 f32)
 
-pybind11_add_module(_native_cuda NO_EXTRAS ../bindings/cuda_errors.cpp ../bindings/cuda_module.cpp)
+pybind11_add_module(_native_cuda NO_EXTRAS
+  ../bindings/cuda_calls.cpp
+  ../bindings/cuda_errors.cpp
+  ../bindings/cuda_module.cpp)
 target_link_libraries(_native_cuda PRIVATE gllm_cuda gllm_bindings)
 # The runtime is torch's if that has the same major version, and otherwise the toolkit's.
 cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH runtime_folder)

@@ -1,0 +1,19 @@
+// What the functions of the CPU's module have in common.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string_view>
+
+#include "cpu/isa.h"
+
+namespace gllm::bindings {
+
+// The ISA that GLLM_CPU_ISA names, or else the fastest that the processor has. Null stands for the reference.
+const cpu::Isa* current_isa();
+
+int check_threads(int threads);
+Precision find_precision(std::string_view name, FormatId format);
+PackedMatrix view_matrix(pybind11::handle packed, std::string_view format, int64_t rows, int64_t columns);
+
+}  // namespace gllm::bindings
