@@ -44,6 +44,7 @@ target_compile_options(gllm_headers INTERFACE
 add_library(gllm_portable STATIC
   csrc/cpu/linear.cpp
   csrc/cpu/quantize.cpp
+  csrc/cpu/reference/attention.cpp
   csrc/cpu/reference/reference.cpp
   csrc/cpu/repack.cpp)
 target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
@@ -75,12 +76,14 @@ endif()
 if(GLLM_MODULE)
   add_library(gllm_bindings STATIC
     csrc/bindings/arguments.cpp
+    csrc/bindings/attention.cpp
     csrc/bindings/catalogue.cpp
     csrc/bindings/strided.cpp
     csrc/bindings/tensor.cpp)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
 
   pybind11_add_module(_native NO_EXTRAS
+    csrc/bindings/cpu_attention.cpp
     csrc/bindings/cpu_calls.cpp
     csrc/bindings/cpu_module.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)

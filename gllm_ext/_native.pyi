@@ -24,6 +24,20 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: Tensor,
+    threads: int,
+    /,
+) -> None: ...
 
 MAX_GEMV_TOKENS: int
 RECORD_COLUMNS: int

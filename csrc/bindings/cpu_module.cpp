@@ -6,6 +6,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/catalogue.h"
+#include "bindings/cpu_attention.h"
 #include "bindings/cpu_calls.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
@@ -140,4 +141,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
   define_catalogue(module);
+  define_cpu_attention(module);
 }

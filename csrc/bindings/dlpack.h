@@ -9,7 +9,7 @@ namespace gllm::dlpack {
 inline constexpr uint32_t kMajorVersion = 1;
 
 enum class DeviceType : int32_t { none = 0, cpu = 1, cuda = 2 };
-enum class TypeCode : uint8_t { signed_int = 0, unsigned_int = 1, ieee_float = 2, bfloat = 4 };
+enum class TypeCode : uint8_t { signed_int = 0, unsigned_int = 1, ieee_float = 2, bfloat = 4, boolean = 6 };
 
 struct DataType {
   TypeCode code;

@@ -1,0 +1,11 @@
+// The scalar ground truth of attention.
+#pragma once
+
+#include "gllm/operators.h"
+
+namespace gllm::cpu::reference {
+
+// Computes in double, one query at a time.
+void attention(const Attention& call, int threads);
+
+}  // namespace gllm::cpu::reference
