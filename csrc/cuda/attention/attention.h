@@ -1,0 +1,17 @@
+// Attention on a GPU. What is launched depends on sizes, strides and alignment, and never on what the tensors hold.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/launch.h"
+#include "gllm/operators.h"
+
+namespace gllm::cuda {
+
+// In floats.
+int64_t attention_workspace(const Attention& call, const Queue& queue);
+
+// A key length that is out of range gives rows of NaN, and no key is read for them.
+void attention(const Attention& call, float* workspace, const Queue& queue);
+
+}  // namespace gllm::cuda

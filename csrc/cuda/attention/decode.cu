@@ -1,0 +1,142 @@
+// Attention for a few queries, on the FMA units. It also takes whatever the prompt kernel cannot.
+//
+// A block takes a few rows that share a key head, so that it reads each key once for all of them, and one part of the
+// keys that they see. Its warps take turns at the steps of that part, and wait for each other only at the end. If
+// there are several parts, a second kernel merges them.
+#include <algorithm>
+#include <bit>
+
+#include "cuda/attention/kernels.h"
+#include "cuda/attention/decode_warp.cuh"
+
+namespace gllm::cuda {
+namespace {
+
+using namespace decode;
+
+constexpr int kThreads = kWarps * kLanes;
+constexpr int kMaxRows = 8;
+constexpr int kBlocksPerSm = 4;  // that a split aims for
+constexpr int kMaxParts = 64;    // The merge walks through them one by one.
+
+struct Split {
+  int group;       // the heads that share a key head
+  int row_blocks;  // for each key head
+  int parts;
+  int team_lanes;  // a power of two that covers a value's runs
+};
+
+template <Real Type, int Rows>
+__global__ void __launch_bounds__(kThreads, Rows == kMaxRows || Type == kUnaligned ? 2 : kBlocksPerSm)
+    decode_attention_kernel(const __grid_constant__ Attention call, const Split split, float* workspace) {
+  __shared__ Memory<Rows> memory;
+  const int head_dim = call.head_dim;
+  const uint32_t part = blockIdx.x % split.parts, row_block = blockIdx.x / split.parts % split.row_blocks;
+  const uint32_t cache = blockIdx.x / split.parts / split.row_blocks, key_heads = call.key_heads;
+  const uint32_t batch = cache / key_heads, key_head = cache % key_heads;
+  const Sequence sequence(call, batch);
+
+  // The heads of a query are neighbours, so that a block's rows see nearly the same keys.
+  const uint32_t first_row = row_block * Rows, rows = min(Rows, static_cast<int>(call.queries * split.group - first_row));
+  const auto query_of = [&](uint32_t row) { return (first_row + row) / split.group; };
+  const auto head_of = [&](uint32_t row) { return key_head * split.group + (first_row + row) % split.group; };
+
+#pragma unroll 1
+  for (uint32_t row = threadIdx.x / kLanes; row < Rows; row += kWarps) {
+    const uint32_t query = query_of(row), head = head_of(row);
+    const int64_t start = call.q.offset(batch, head, query);
+#pragma unroll 2
+    for (int column = threadIdx.x % kLanes; column < split.team_lanes * kRun; column += kLanes) {
+      memory.queries[row][column] = row < rows && column < head_dim ? load_real(call.q.data, call.q.type, start + column) : 0;
+    }
+    if (threadIdx.x % kLanes == 0) {
+      memory.rows[row] = {row < rows ? sequence.seen_by(query) : KeyRange{}, mask_offset(call.mask, batch, head, query)};
+    }
+  }
+  __syncthreads();
+
+  // The parts share out the keys that are in sight, so they stay even while a preallocated cache fills.
+  const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
+  const int part_keys = (max(seen.end - seen.begin, 0) + split.parts * kLanes - 1) / (split.parts * kLanes) * kLanes;
+  const int begin = seen.begin + part * part_keys, end = min(begin + part_keys, seen.end);
+  const Cache<Type> keys = {call.k, call.k.offset(batch, key_head, 0), head_dim, end - 1};
+  const Cache<Type> values = {call.v, call.v.offset(batch, key_head, 0), head_dim, end - 1};
+  Warp<Type, Rows> warp(call, memory, split.team_lanes);
+#pragma unroll 1
+  for (int key = begin + ptx::warp_index() * kLanes; key < end; key += kThreads) warp.attend(keys, values, key);
+  warp.write_parts();
+  __syncthreads();
+
+#pragma unroll 1
+  for (uint32_t row = threadIdx.x / kLanes; row < rows; row += kWarps) {
+    const uint32_t query = query_of(row), head = head_of(row);
+    const Parts parts(memory.parts[row][0], kWarps, part_floats(kMaxHeadDim), sequence.is_valid());
+    const int64_t index = (batch * call.heads + head) * call.queries + query;
+#pragma unroll 1
+    for (int column = threadIdx.x % kLanes; column < head_dim; column += kLanes) {
+      if (split.parts == 1) {
+        parts.write_result(call.out, call.out.offset(batch, head, query), column);
+      } else {
+        parts.write_part(workspace + (index * split.parts + part) * part_floats(head_dim), column);
+      }
+    }
+  }
+}
+
+// A block has a row, and a thread a column.
+__global__ void __launch_bounds__(kMaxHeadDim)
+    merge_attention_kernel(const __grid_constant__ Attention call, const float* workspace, int count) {
+  const uint32_t queries = call.queries, heads = call.heads, pitch = part_floats(call.head_dim);
+  const int64_t start = call.out.offset(blockIdx.x / queries / heads, blockIdx.x / queries % heads, blockIdx.x % queries);
+  Parts(workspace + int64_t{blockIdx.x} * count * pitch, count, pitch).write_result(call.out, start, threadIdx.x);
+}
+
+bool has_aligned_cache(const Attention& call) {
+  return has_aligned_runs(call.k, call.head_dim) && has_aligned_runs(call.v, call.head_dim);
+}
+
+int rows_in_block(const Attention& call) {
+  const int64_t rows = call.heads / call.key_heads * call.queries;
+  return !has_aligned_cache(call) ? 4 : rows == 1 ? 1 : rows <= 4 ? 4 : kMaxRows;
+}
+
+Split split_of(const Attention& call, const Queue& queue) {
+  const int64_t group = call.heads / call.key_heads, row_blocks = ceil_div(group * call.queries, rows_in_block(call));
+  const int64_t keys = call.window != 0 ? std::min(call.keys, call.window + call.queries - 1) : call.keys;
+  const int64_t wanted = int64_t{kBlocksPerSm} * queue.sm_count() / (call.batch * call.key_heads * row_blocks);
+  const int64_t parts = std::clamp<int64_t>(std::min(wanted, ceil_div(keys, kThreads)), 1, kMaxParts);
+  const auto runs = static_cast<unsigned>(std::max<int64_t>(ceil_div(call.head_dim, kRun), kQuad));
+  return {static_cast<int>(group), static_cast<int>(row_blocks), static_cast<int>(parts),
+          static_cast<int>(std::bit_ceil(runs))};
+}
+
+template <Real Type>
+auto kernel_with(int rows) {
+  if (rows == 1) return decode_attention_kernel<Type, 1>;
+  return rows == 4 ? decode_attention_kernel<Type, 4> : decode_attention_kernel<Type, kMaxRows>;
+}
+
+auto kernel_for(const Attention& call) {
+  const int rows = rows_in_block(call);
+  if (!has_aligned_cache(call)) return decode_attention_kernel<kUnaligned, 4>;
+  if (call.k.type == Real::f32) return kernel_with<Real::f32>(rows);
+  return call.k.type == Real::f16 ? kernel_with<Real::f16>(rows) : kernel_with<Real::bf16>(rows);
+}
+
+}  // namespace
+
+int64_t decode_workspace(const Attention& call, const Queue& queue) {
+  const int parts = split_of(call, queue).parts;
+  return parts > 1 ? call.batch * call.heads * call.queries * parts * part_floats(call.head_dim) : 0;
+}
+
+void decode_attention(const Attention& call, float* workspace, const Queue& queue) {
+  const Split split = split_of(call, queue);
+  const int64_t blocks = call.batch * call.key_heads * split.row_blocks * split.parts;
+  queue.launch(kernel_for(call), {blocks, kThreads}, call, split, workspace);
+  if (split.parts == 1) return;
+  const Queue::Shape shape = {call.batch * call.heads * call.queries, static_cast<int>(call.head_dim)};
+  queue.launch(merge_attention_kernel, shape, call, workspace, split.parts);
+}
+
+}  // namespace gllm::cuda

@@ -1,0 +1,68 @@
+// The online softmax, which meets a query's scores a few at a time.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "cuda/attention/visibility.cuh"
+#include "cuda/ptx/exp2.cuh"
+#include "cuda/ptx/warp.cuh"
+
+namespace gllm::cuda {
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+// Over each `Width` consecutive lanes. It drops a NaN, which still reaches the total by way of its own weight.
+template <int Width>
+__device__ inline float largest_of_lanes(float value) {
+  if constexpr (Width == 1) {
+    return value;
+  } else {
+    return largest_of_lanes<Width / 2>(fmaxf(value, ptx::exchange<Width / 2>(value)));
+  }
+}
+
+// The result is (the sum of weight * value) / total, where a weight is 2^(slope * (score - largest)).
+struct Softmax {
+  float largest = kHidden;  // of the scores so far
+  float total = 0;          // of their weights
+
+  // The subtraction comes first. Fused with the slope, it would leave a huge largest score a weight far from 1.
+  __device__ float weight_of(float score, float slope = kLog2E) const {
+    return ptx::exp2((score - (largest == kHidden ? 0 : largest)) * slope);
+  }
+
+  // Returns the factor that all earlier weights shrink by.
+  __device__ float raise_to(float score, float slope = kLog2E) {
+    const float before = largest;
+    largest = fmaxf(largest, score);
+    const float shrink = weight_of(before, slope);
+    total *= shrink;
+    return shrink;
+  }
+
+  // 1 / total, but 0 for a query that saw nothing. Any other total is at least 1.
+  __device__ float normalizer() const { return total == 0 ? 0 : __fdividef(1, total); }
+};
+
+// A score from a product of query and key.
+class Scoring {
+ public:
+  __device__ explicit Scoring(const Attention& call)
+      : cap_(call.softcap), factor_(cap_ != 0 ? __fdividef(call.scale, cap_) : call.scale) {}
+
+  template <int Count>
+  __device__ void apply(float (&products)[Count]) const {
+#pragma unroll
+    for (float& x : products) x *= factor_;
+    if (cap_ == 0) return;
+#pragma unroll
+    for (float& x : products) x = cap_ * tanhf(x);  // tanh.approx's 11 bits are too few for an exponent
+  }
+
+ private:
+  float cap_;
+  float factor_;
+};
+
+}  // namespace gllm::cuda

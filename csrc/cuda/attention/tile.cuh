@@ -1,0 +1,110 @@
+// The prompt kernel's tiles in shared memory: tokens of one head, in a 16-bit type.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/copies.cuh"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/reals.cuh"
+#include "gllm/operators.h"
+
+namespace gllm::cuda::prompt {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * kLanes;
+
+// A row is an odd number of vectors, so the eight that an ldmatrix reads together lie in different banks.
+constexpr int pitch_of(int dim) { return 2 * dim + kVectorBytes; }
+
+// For this thread's share of the tiles.
+__device__ inline void wait_for_tiles() {
+#if __CUDA_ARCH__ >= 800
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+#endif
+}
+
+template <int Tokens, int Dim>
+class Tile {
+ public:
+  static constexpr int kPitch = pitch_of(Dim);
+  static constexpr int kBytes = Tokens * kPitch;
+
+  __device__ explicit Tile(uint8_t* bytes) : bytes_(bytes) {}
+
+  __device__ ptx::Shared address(int token, int column) const { return sync::shared_address(at(token, column)); }
+  __device__ uint8_t* at(int token, int column) const { return bytes_ + token * kPitch + 2 * column; }
+
+  // Begins to copy `tokens` tokens from element `start` on. What lies past them, or past the head, becomes zeros.
+  __device__ void fetch(const Heads& heads, int64_t start, int tokens, int head_dim) const {
+    for_each_vector(heads, start, [&](int token, int column, const uint4* global) {
+      const bool is_inside = token < tokens && column < head_dim;
+#if __CUDA_ARCH__ >= 800
+      ptx::copy_async(address(token, column), global, is_inside);
+#else
+      vector(token, column) = is_inside ? *global : uint4{};
+#endif
+    });
+  }
+
+  __device__ void store(const Heads& heads, int64_t start, int tokens, int head_dim) const {
+    for_each_vector(heads, start, [&](int token, int column, uint4* global) {
+      if (token < tokens && column < head_dim) *global = vector(token, column);
+    });
+  }
+
+  // A tensor core multiplies a hidden value by 0, which does not rid it of a NaN or an infinity. So this clears every
+  // token that has one, and leaves a taint in its row's padding. A thread looks only at what it has fetched itself.
+  template <Real Type>
+  __device__ void clear_non_finite() const {
+#pragma unroll 1
+    for (int token = own_token(); token < Tokens; token += kTokensAtOnce) {
+      uint32_t zeros = 0;
+#pragma unroll
+      for (int i = 0; i < kOwnVectors; ++i) {
+        const uint4 words = vector(token, own_column(i));
+#pragma unroll
+        for (const uint32_t word : {words.x, words.y, words.z, words.w}) zeros = ptx::fma_pairs<Type>(word, 0, zeros);
+      }
+      const float found = ptx::sum_over_lanes<kTokenLanes>(zeros == 0 ? 0 : NAN);
+      if (own_column(0) == 0) taint(token) = found;
+      if (found == 0) continue;
+#pragma unroll
+      for (int i = 0; i < kOwnVectors; ++i) vector(token, own_column(i)) = {};
+    }
+  }
+
+  // NaN if the token was cleared, and otherwise 0.
+  __device__ float& taint(int token) const { return *reinterpret_cast<float*>(at(token, Dim)); }
+
+ private:
+  static constexpr int kTokenLanes = Dim % (8 * kRun) == 0 ? 8 : 4;
+  static constexpr int kTokensAtOnce = kThreads / kTokenLanes;
+  static constexpr int kOwnVectors = Dim / kRun / kTokenLanes;
+  static_assert(Tokens % kTokensAtOnce == 0 && Dim % (kRun * kTokenLanes) == 0);
+
+  // Eight lanes pass through the banks together. If they span two tokens, those must be four rows apart.
+  __device__ static int own_token() {
+    const int team = threadIdx.x / kTokenLanes;
+    return kTokenLanes == 8 ? team : team / 8 * 8 + team % 2 * 4 + team % 8 / 2;
+  }
+  __device__ static int own_column(int i) { return (threadIdx.x % kTokenLanes + i * kTokenLanes) * kRun; }
+
+  __device__ uint4& vector(int token, int column) const { return *reinterpret_cast<uint4*>(at(token, column)); }
+
+  template <class Visit>
+  __device__ static void for_each_vector(const Heads& heads, int64_t start, Visit visit) {
+    uint16_t* row = static_cast<uint16_t*>(heads.data) + start + own_token() * heads.token_stride + own_column(0);
+#pragma unroll
+    for (int done = 0; done < Tokens; done += kTokensAtOnce, row += kTokensAtOnce * heads.token_stride) {
+#pragma unroll
+      for (int i = 0; i < kOwnVectors; ++i) {
+        visit(done + own_token(), own_column(i), reinterpret_cast<uint4*>(row) + i * kTokenLanes);
+      }
+    }
+  }
+
+  uint8_t* bytes_;
+};
+
+}  // namespace gllm::cuda::prompt
