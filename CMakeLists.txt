@@ -45,7 +45,9 @@ add_library(gllm_portable STATIC
   csrc/cpu/linear.cpp
   csrc/cpu/quantize.cpp
   csrc/cpu/reference/reference.cpp
-  csrc/cpu/repack.cpp)
+  csrc/cpu/reference/rows.cpp
+  csrc/cpu/repack.cpp
+  csrc/cpu/rows.cpp)
 target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
 
 add_library(gllm_cpu STATIC csrc/cpu/dispatch.cpp)
@@ -53,7 +55,9 @@ target_link_libraries(gllm_cpu PUBLIC gllm_portable)
 
 # Compiles the kernels over csrc/cpu/isa/<header>.h. Further arguments are compiler flags.
 function(gllm_add_kernels target header)
-  add_library(${target} OBJECT ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp)
+  add_library(${target} OBJECT
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/row_table.cpp
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp)
   target_link_libraries(${target} PRIVATE gllm_headers)
   target_compile_definitions(${target} PRIVATE GLLM_ISA_HEADER="cpu/isa/${header}.h")
   target_compile_options(${target} PRIVATE ${ARGN})

@@ -67,8 +67,11 @@ struct Epilogue {
   int64_t rows;
 };
 
+struct RowKernels;
+
 struct Isa {
   const char* name;
+  const RowKernels* rows;
   void (*finish)(const Epilogue&);
   Kernels exact[kFormatCount];
   Kernels int8[kFormatCount];

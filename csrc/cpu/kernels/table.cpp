@@ -9,6 +9,9 @@
 #define GLLM_NAME_OF(name) GLLM_QUOTE(name)
 
 namespace gllm::cpu::GLLM_ISA {
+
+extern const RowKernels kRowKernels;
+
 namespace {
 
 template <class Arithmetic, class Weights, int Tokens>
@@ -51,7 +54,11 @@ constexpr Kernels int8_kernels() {
 
 template <FormatId... Id>
 constexpr Isa make_isa(std::integer_sequence<FormatId, Id...> /*formats*/) noexcept {
-  return {GLLM_NAME_OF(GLLM_ISA), finish, {exact_kernels<kLayout<Id>>()...}, {int8_kernels<kLayout<Id>>()...}};
+  return {GLLM_NAME_OF(GLLM_ISA),
+          &kRowKernels,
+          finish,
+          {exact_kernels<kLayout<Id>>()...},
+          {int8_kernels<kLayout<Id>>()...}};
 }
 
 }  // namespace

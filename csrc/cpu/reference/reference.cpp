@@ -53,6 +53,15 @@ double dot_int8(const Linear& call, int64_t first, const float* weights, int64_t
   return sum;
 }
 
+template <FormatId Id>
+void decode_blocks(const uint8_t* blocks, int64_t count, float* weights) {
+  for (int64_t i = 0; i < count; i += kFormats[Id].block, blocks += kFormats[Id].block_bytes) {
+    decode_block<Id>(blocks, weights + i);
+  }
+}
+
+}  // namespace
+
 double activate(Activation activation, double x) {
   using std::numbers::pi;
   switch (activation) {
@@ -69,15 +78,6 @@ double activate(Activation activation, double x) {
   }
   return x;
 }
-
-template <FormatId Id>
-void decode_blocks(const uint8_t* blocks, int64_t count, float* weights) {
-  for (int64_t i = 0; i < count; i += kFormats[Id].block, blocks += kFormats[Id].block_bytes) {
-    decode_block<Id>(blocks, weights + i);
-  }
-}
-
-}  // namespace
 
 void decode(FormatId format, const uint8_t* blocks, int64_t count, float* weights) {
   static constexpr auto kDecoders = for_all_formats([](auto id) { return &decode_blocks<id()>; });

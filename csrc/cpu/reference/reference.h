@@ -13,6 +13,8 @@ void decode(FormatId format, const uint8_t* blocks, int64_t count, float* weight
 // out[i] is row indices[i], or row i without indices. Indices must be in range.
 void decode_rows(const PackedMatrix& matrix, const int64_t* indices, int64_t count, void* out, Real type, int threads);
 
+double activate(Activation activation, double x);
+
 // Accumulates in double.
 void linear(const Linear& call, int threads);
 

@@ -30,6 +30,42 @@ struct Heads {
   }
 };
 
+// Of one operand, a, and from `add` on of two. `scale` is factor * a, and `axpy` is factor * a + b.
+enum class Function : uint8_t { scale, relu, silu, gelu, gelu_tanh, tanh, exp, add, subtract, multiply, axpy, swiglu };
+
+constexpr bool is_binary(Function function) { return function >= Function::add; }
+
+// out = function(a, b), all in one type. `out` may be `a` or `b` itself.
+struct Elementwise {
+  Function function = Function::scale;
+  Rows a;
+  Rows b;  // for a binary function
+  Rows out;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  float factor = 1;
+};
+
+enum class Fold : uint8_t { sum, max, sum_squares, dot };
+
+// One number from each row. A sum of nothing is 0, its maximum -inf, and a maximum keeps NaN.
+struct Reduce {
+  Fold fold = Fold::sum;
+  Rows a;
+  Rows b;    // for `dot`, in the type of a
+  Rows out;  // rows of one element
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// A row that is all -inf gives zeros. `out` has the type of `x`, and may be `x` itself.
+struct Softmax {
+  Rows x;
+  Rows out;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
 // out = normalized(x + residual) * (weight + weight_offset) + bias. `out` and `sum` may be `x` or `residual` itself.
 struct Norm {
   Rows x;

@@ -1,0 +1,1 @@
+"""The operators behind `gllm_ext.ops`."""
