@@ -9,6 +9,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/catalogue.h"
+#include "bindings/cuda_attention.h"
 #include "bindings/cuda_calls.h"
 #include "bindings/cuda_errors.h"
 #include "bindings/tensor.h"
@@ -166,6 +167,7 @@ PYBIND11_MODULE(_native_cuda, module) {
   module.def("dense_pitch", dense_pitch);
   module.def("repack", repack);
   module.def("decode_rows", decode_rows);
+  define_cuda_attention(module);
   module.def("gemv", gemv);
   module.def("gemm", gemm);
 }

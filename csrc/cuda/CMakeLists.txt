@@ -34,6 +34,7 @@ function(gllm_compile_for library targets)
 endfunction()
 
 add_library(gllm_cuda STATIC
+  attention/attention.cpp attention/decode.cu attention/prompt.cu
   gemv.cu dequantize.cu dense.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp)
 gllm_compile_for(gllm_cuda "${all_targets}")
 list(JOIN family_targets "\",\"" quoted_targets)
@@ -60,6 +61,7 @@ gllm_add_family(sm90 wgmma.cu f16 bf16 f32)
 gllm_add_family(sm100 tcgen05.cu f16 bf16 f32)
 
 pybind11_add_module(_native_cuda NO_EXTRAS
+  ../bindings/cuda_attention.cpp
   ../bindings/cuda_calls.cpp
   ../bindings/cuda_errors.cpp
   ../bindings/cuda_module.cpp)

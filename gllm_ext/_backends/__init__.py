@@ -18,6 +18,20 @@ class Backend(Protocol):
         self, packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor
     ) -> None: ...
 
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        key_lengths: Tensor | None,
+        causal: bool,
+        scale: float,
+        window: int,
+        softcap: float,
+        out: Tensor,
+    ) -> None: ...
+
     def linear(
         self,
         x: Tensor,

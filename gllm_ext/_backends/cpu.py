@@ -21,6 +21,21 @@ def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: T
     _native.decode_rows(packed, format, rows, columns, indices, out, get_num_threads())
 
 
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: Tensor,
+) -> None:
+    _native.attention(q, k, v, mask, key_lengths, causal, scale, window, softcap, out, get_num_threads())
+
+
 def linear(
     x: Tensor,
     packed: Tensor,

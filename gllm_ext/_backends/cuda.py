@@ -58,6 +58,23 @@ def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: T
     native().decode_rows(packed, format, rows, columns, indices, 0, out)
 
 
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: Tensor,
+) -> None:
+    kernels, arguments = native(), (q, k, v, mask, key_lengths, causal, scale, window, softcap, out)
+    floats = kernels.attention_workspace(*arguments)
+    kernels.attention(*arguments, q.new_empty(floats, dtype=torch.float32) if floats else None)
+
+
 def linear(
     x: Tensor,
     packed: Tensor,

@@ -70,19 +70,25 @@ class Operator:
             result.copy_(value)
         return out
 
+    def _new_result(self, first: Tensor, shape: Sequence[int]) -> Tensor:
+        return first.new_empty(shape)
+
+    def _suits_kernel(self, result: Tensor) -> bool:
+        return result.is_contiguous()
+
     def _run(self, *arguments: Any) -> Any:
         first, shape = arguments[0], self._check(*arguments)
         if self._result_count == 1:
-            self._fill(*arguments, result := first.new_empty(shape))
+            self._fill(*arguments, result := self._new_result(first, shape))
             return result
-        results = tuple(first.new_empty(shape) for _ in range(self._result_count))
+        results = tuple(self._new_result(first, shape) for _ in range(self._result_count))
         self._fill(*arguments, *results)
         return results
 
     def _fake(self, *arguments: Any) -> Any:
         _check_devices(arguments)  # One meta tensor among real ones also ends up here.
         shape = self._check(*arguments)
-        results = tuple(arguments[0].new_empty(shape) for _ in range(self._result_count))
+        results = tuple(self._new_result(arguments[0], shape) for _ in range(self._result_count))
         return results[0] if self._result_count == 1 else results
 
     def _differentiate(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
@@ -113,7 +119,7 @@ class Operator:
     def _can_write(self, results: Sequence[Tensor], arguments: Sequence[Any]) -> bool:
         """Otherwise the results take a detour through new tensors."""
         for result in results:
-            if type(result) is not Tensor or not result.is_contiguous() or result.is_neg() or result.requires_grad:
+            if type(result) is not Tensor or not self._suits_kernel(result) or result.is_neg() or result.requires_grad:
                 return False
             for position, argument in enumerate(arguments):
                 is_overwritten = argument is result and position in self._in_place

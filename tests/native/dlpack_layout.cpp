@@ -14,6 +14,7 @@ static_assert(kMajorVersion == DLPACK_MAJOR_VERSION);
 static_assert(static_cast<int>(DeviceType::cpu) == kDLCPU && static_cast<int>(DeviceType::cuda) == kDLCUDA);
 static_assert(static_cast<int>(TypeCode::signed_int) == kDLInt && static_cast<int>(TypeCode::unsigned_int) == kDLUInt);
 static_assert(static_cast<int>(TypeCode::ieee_float) == kDLFloat && static_cast<int>(TypeCode::bfloat) == kDLBfloat);
+static_assert(static_cast<int>(TypeCode::boolean) == kDLBool);
 
 static_assert(sizeof(Tensor) == sizeof(DLTensor));
 SAME_FIELD(Tensor, data, DLTensor, data);

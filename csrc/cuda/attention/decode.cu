@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/attention/kernels.h"
 #include "cuda/attention/decode_warp.cuh"
+#include "cuda/attention/kernels.h"
 
 namespace gllm::cuda {
 namespace {
@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kThreads, Rows == kMaxRows || Type == kUnalign
   const Sequence sequence(call, batch);
 
   // The heads of a query are neighbours, so that a block's rows see nearly the same keys.
-  const uint32_t first_row = row_block * Rows, rows = min(Rows, static_cast<int>(call.queries * split.group - first_row));
+  const uint32_t first_row = row_block * Rows,
+                 rows = min(Rows, static_cast<int>(call.queries * split.group - first_row));
   const auto query_of = [&](uint32_t row) { return (first_row + row) / split.group; };
   const auto head_of = [&](uint32_t row) { return key_head * split.group + (first_row + row) % split.group; };
 
@@ -47,10 +48,12 @@ __global__ void __launch_bounds__(kThreads, Rows == kMaxRows || Type == kUnalign
     const int64_t start = call.q.offset(batch, head, query);
 #pragma unroll 2
     for (int column = threadIdx.x % kLanes; column < split.team_lanes * kRun; column += kLanes) {
-      memory.queries[row][column] = row < rows && column < head_dim ? load_real(call.q.data, call.q.type, start + column) : 0;
+      memory.queries[row][column] =
+          row < rows && column < head_dim ? load_real(call.q.data, call.q.type, start + column) : 0;
     }
     if (threadIdx.x % kLanes == 0) {
-      memory.rows[row] = {row < rows ? sequence.seen_by(query) : KeyRange{}, mask_offset(call.mask, batch, head, query)};
+      memory.rows[row] = {row < rows ? sequence.seen_by(query) : KeyRange{},
+                          mask_offset(call.mask, batch, head, query)};
     }
   }
   __syncthreads();
@@ -87,7 +90,8 @@ __global__ void __launch_bounds__(kThreads, Rows == kMaxRows || Type == kUnalign
 __global__ void __launch_bounds__(kMaxHeadDim)
     merge_attention_kernel(const __grid_constant__ Attention call, const float* workspace, int count) {
   const uint32_t queries = call.queries, heads = call.heads, pitch = part_floats(call.head_dim);
-  const int64_t start = call.out.offset(blockIdx.x / queries / heads, blockIdx.x / queries % heads, blockIdx.x % queries);
+  const int64_t start =
+      call.out.offset(blockIdx.x / queries / heads, blockIdx.x / queries % heads, blockIdx.x % queries);
   Parts(workspace + int64_t{blockIdx.x} * count * pitch, count, pitch).write_result(call.out, start, threadIdx.x);
 }
 

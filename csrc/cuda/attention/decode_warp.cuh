@@ -49,10 +49,12 @@ struct Cache {
       const int64_t first = start + min(key + i, last_key) * heads.token_stride + column;
       if constexpr (Type == kUnaligned) {
 #pragma unroll
-        for (int j = 0; j < kRun; ++j) runs[i][j] = column + j < head_dim ? load_real(heads.data, heads.type, first + j) : 0;
+        for (int j = 0; j < kRun; ++j)
+          runs[i][j] = column + j < head_dim ? load_real(heads.data, heads.type, first + j) : 0;
       } else {
         using Run = Elements<Type, kRun>;
-        const Run run = column < head_dim ? static_cast<const Run*>(heads.data)[static_cast<uint64_t>(first) / kRun] : Run{};
+        const Run run =
+            column < head_dim ? static_cast<const Run*>(heads.data)[static_cast<uint64_t>(first) / kRun] : Run{};
         run.unpack(runs[i]);
       }
     }
@@ -107,7 +109,8 @@ class Warp {
   // Returns whether any row sees any key of the step.
   __device__ bool find_biases(int key, int last_key, float (&biases)[Rows]) const {
 #pragma unroll
-    for (int row = 0; row < Rows; ++row) biases[row] = key <= last_key && memory_.rows[row].keys.holds(key) ? 0 : kHidden;
+    for (int row = 0; row < Rows; ++row)
+      biases[row] = key <= last_key && memory_.rows[row].keys.holds(key) ? 0 : kHidden;
     if (call_.mask.data != nullptr) {
       with_mask(call_.mask, [&](auto bias_at) {
 #pragma unroll

@@ -107,7 +107,8 @@ class Warp {
  private:
   // Adds to the 16 columns of c from `first` on.
   template <int Count>
-  __device__ static void multiply(const uint32_t (&a)[Bands][4], const uint32_t (&b)[4], float (&c)[kRows][Count], int first) {
+  __device__ static void multiply(const uint32_t (&a)[Bands][4], const uint32_t (&b)[4], float (&c)[kRows][Count],
+                                  int first) {
 #pragma unroll
     for (int band = 0; band < Bands; ++band) {
 #pragma unroll

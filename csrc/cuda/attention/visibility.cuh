@@ -21,7 +21,8 @@ struct KeyRange {
 // One of the batch.
 class Sequence {
  public:
-  __device__ Sequence(const Attention& call, int64_t batch) : call_(call) {
+  __device__ Sequence(const Attention& call, int64_t batch)
+      : queries_(call.queries), window_(call.window), is_causal_(call.is_causal) {
     const int64_t length = call.key_lengths != nullptr ? call.key_lengths[batch] : call.keys;
     is_valid_ = 0 <= length && length <= call.keys;
     length_ = is_valid_ ? static_cast<int>(length) : 0;
@@ -32,17 +33,18 @@ class Sequence {
 
   // But for the mask. Neither end ever moves back from one query to the next.
   __device__ KeyRange seen_by(int query) const {
-    const int next = length_ - static_cast<int>(call_.queries) + query + 1;
-    return {call_.window != 0 ? max(next - static_cast<int>(call_.window), 0) : 0,
-            call_.is_causal ? min(next, length_) : length_};
+    const int next = length_ - queries_ + query + 1;
+    return {window_ != 0 ? max(next - window_, 0) : 0, is_causal_ ? min(next, length_) : length_};
   }
 
   __device__ KeyRange seen_by_any(int first, int last) const { return {seen_by(first).begin, seen_by(last).end}; }
   __device__ KeyRange seen_by_all(int first, int last) const { return {seen_by(last).begin, seen_by(first).end}; }
 
  private:
-  const Attention& call_;
   int length_;
+  int queries_;
+  int window_;
+  bool is_causal_;
   bool is_valid_;
 };
 

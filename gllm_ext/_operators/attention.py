@@ -1,0 +1,208 @@
+"""Attention."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gllm_ext._backends import backend_of
+from gllm_ext._operators.registration import Operator, check_tensor
+from gllm_ext._options import COMPUTE_DTYPES
+
+_MAX_HEAD_DIM = 256
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_MASK_DTYPES = (torch.bool, *COMPUTE_DTYPES, *_INTEGER_DTYPES)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + mask) @ v`, of tensors that are `[batch, heads, tokens, head_dim]`.
+
+    `k` and `v` may have fewer heads, and a 16-bit type where `q` is float32. `key_lengths` says how many keys of each
+    sequence are filled, and the last query stands at the last of those. A query sees no later key if `causal`, and
+    none that is `window` or more before it. `softcap` turns a score `s` into `softcap * tanh(s / softcap)`.
+
+    `mask` is true where a query attends, or else is added to the scores. It is `[batch, heads, queries, keys]`, where
+    any size may be 1, or `[batch, keys]`, or `[queries, keys]`. A query that sees no key gives zeros.
+    """
+    result: Tensor = _attention(q, k, v, mask, key_lengths, causal, scale, window, softcap, out=out)
+    return result
+
+
+def _check(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Sequence[int]:
+    _check_heads(q, k, v)
+    if mask is not None:
+        _mask_shape(mask, q, k)
+    if key_lengths is not None:
+        if not isinstance(key_lengths, Tensor) or key_lengths.dtype not in _INTEGER_DTYPES:
+            raise TypeError("key_lengths must be a tensor of integers")
+        if key_lengths.shape != q.shape[:1]:
+            raise ValueError(f"key_lengths has shape {list(key_lengths.shape)}, but needs [{q.shape[0]}]")
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be a bool, not {type(causal).__name__}")
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, not {scale}")
+    if window is not None and not isinstance(window, int | torch.SymInt):
+        raise TypeError(f"window must be an int, not {type(window).__name__}")
+    if window is not None and window < 1:
+        raise ValueError(f"window must be positive, not {window}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    return q.shape
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(tensor, name)
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} must be [batch, heads, tokens, head_dim], not {list(tensor.shape)}")
+    if k.dtype is not v.dtype or q.dtype not in (k.dtype, torch.float32):
+        raise TypeError(f"k and v must have one type, which is q's unless q is float32, not {k.dtype} and {v.dtype}")
+    (batch, heads, _, head_dim), (key_batch, key_heads, _, key_dim) = q.shape, k.shape
+    if key_batch != batch or key_dim != head_dim or v.shape != k.shape:
+        raise ValueError(f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, which disagree")
+    if heads % key_heads if key_heads else heads:
+        raise ValueError(f"the {heads} heads of q must be a multiple of the {key_heads} of k")
+    if head_dim > _MAX_HEAD_DIM:
+        raise ValueError(f"a head has at most {_MAX_HEAD_DIM} elements, not {head_dim}")
+
+
+def _mask_shape(mask: Tensor, q: Tensor, k: Tensor) -> Sequence[int]:
+    """In four dimensions."""
+    if not isinstance(mask, Tensor) or mask.dtype not in _MASK_DTYPES:
+        raise TypeError("mask must be a tensor of bools, integers, float32, float16 or bfloat16")
+    batch, heads, queries, keys = whole = (*q.shape[:3], k.shape[2])
+    shape: Sequence[int] = mask.shape
+    if len(shape) == 2:
+        rows, columns = shape
+        if rows == batch and rows == queries and rows > 1:
+            raise ValueError(
+                f"a mask of shape {list(shape)} could be [batch, keys] or [queries, keys]; "
+                "give it four dimensions, as mask[:, None, None] or mask[None, None]"
+            )
+        shape = (rows, 1, 1, columns) if rows == batch else (1, 1, rows, columns)
+    if len(shape) != 4 or any(size != 1 and size != full for size, full in zip(shape, whole, strict=True)):
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}, but needs [{batch}, {keys}], [{queries}, {keys}] "
+            f"or four dimensions that broadcast to [{batch}, {heads}, {queries}, {keys}]"
+        )
+    return shape
+
+
+def _as_kernels_read(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    mask = mask.resolve_neg() if mask.is_floating_point() else mask.bool()
+    return mask if mask.dim() == 4 else mask.view(_mask_shape(mask, q, k))
+
+
+def _with_contiguous_rows(heads: Tensor) -> Tensor:
+    return (heads if heads.stride(3) == 1 else heads.contiguous()).resolve_neg()
+
+
+def _scale_for(q: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale
+
+
+def _fill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    out: Tensor,
+) -> None:
+    backend_of(q).attention(
+        _with_contiguous_rows(q),
+        _with_contiguous_rows(k),
+        _with_contiguous_rows(v),
+        None if mask is None else _as_kernels_read(mask, q, k),
+        None if key_lengths is None else key_lengths.long().contiguous(),
+        causal,
+        _scale_for(q, scale),
+        0 if window is None or window >= k.shape[2] else window,
+        softcap or 0.0,
+        out,
+    )
+
+
+def _formula(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    """It holds all the scores at once."""
+    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // max(k.shape[1], 1)
+    mask = None if mask is None else _as_kernels_read(mask, q, k)
+    lengths = q.new_full((), keys, dtype=torch.int64) if key_lengths is None else key_lengths.long().view(-1, 1, 1, 1)
+    key = torch.arange(keys, device=q.device)
+    distance = lengths - queries + torch.arange(queries, device=q.device)[:, None] - key
+    is_seen = distance >= 0 if causal else key < lengths
+    if window is not None:
+        is_seen = is_seen & (distance < window)
+    if mask is not None:
+        is_seen = is_seen & (mask != -math.inf if mask.is_floating_point() else mask)
+
+    # A matrix product would spread a hidden NaN. So all are cleared, and the queries that see one are spoiled later.
+    k, v = (tensor.float().repeat_interleave(group, 1) for tensor in (k, v))
+    is_finite = (k.isfinite() & v.isfinite()).all(-1, keepdim=True)
+    is_spoiled = (is_seen & ~is_finite.mT).any(-1, keepdim=True) | (lengths < 0) | (lengths > keys)
+    scores = _scale_for(q, scale) * (q.float() @ k.where(is_finite, 0).mT)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if mask is not None and mask.is_floating_point():
+        scores = scores + mask
+    sees_any = is_seen.any(-1, keepdim=True)
+    weights = scores.where(is_seen, -math.inf).where(sees_any, 0).softmax(-1) * sees_any
+    result = (weights @ v.where(is_finite, 0)).masked_fill(is_spoiled, math.nan)
+    return result.to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+class _TokenMajorOperator(Operator):
+    """A token's heads lie side by side in its result, as the projection after attention reads them."""
+
+    def _new_result(self, first: Tensor, shape: Sequence[int]) -> Tensor:
+        batch, heads, tokens, head_dim = shape
+        return first.new_empty((batch, tokens, heads, head_dim)).transpose(1, 2)
+
+    def _suits_kernel(self, result: Tensor) -> bool:
+        return result.is_contiguous() or result.transpose(1, 2).is_contiguous()
+
+
+_attention = _TokenMajorOperator(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key_lengths, bool causal, float? scale, "
+    "SymInt? window, float? softcap) -> Tensor",
+    _check,
+    _fill,
+    _formula,
+)

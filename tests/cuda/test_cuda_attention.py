@@ -1,0 +1,119 @@
+"""Attention's CUDA kernels."""
+
+import pytest
+import torch
+
+from gllm_ext.ops import attention
+from support.attention import BF16, F16, F32, EveryDevice, assert_attends, operands, wrong_elements
+from support.cards import EmulatedCard
+
+PROMPT, DECODE, MERGE = (f"{name}_attention_kernel" for name in ("prompt", "decode", "merge"))
+
+
+def run(card, q, k, v, *, view=lambda x: x, mask=None, key_lengths=None, **options):
+    def attend(q, k, v, mask, key_lengths):
+        return attention(view(q), view(k), view(v), mask=mask, key_lengths=key_lengths, **options)
+
+    return card.run(attend, q, k, v, mask, key_lengths)
+
+
+def has_tensor_cores(sm, q):
+    is_aligned = q.stride(3) != 1 or all(size % 8 == 0 for size in (q.storage_offset(), *q.stride()[:3]))
+    return sm >= {F16: 75, BF16: 80}.get(q.dtype, 1000) and q.shape[2] > 8 and q.shape[3] % 8 == 0 and is_aligned
+
+
+class TestEachCard(EveryDevice):
+    @pytest.fixture
+    def attend(self, card):
+        def emulate(q, k, v, view=lambda x: x, **options):
+            sm, early = card.gpu.sm, EmulatedCard(card.gpu.sm)
+            result = run(early, q, k, v, view=view, **options)
+            if not has_tensor_cores(sm, view(q)):
+                assert early.kernels() in ([[DECODE], [DECODE, MERGE]] if q.numel() else [[]])
+                return result
+            assert early.kernels() == [PROMPT]
+            assert early.gpu.launches[0].bank_conflicts == 0
+            if sm >= 80:  # Nothing else copies asynchronously.
+                late = run(EmulatedCard(sm, late=True, seed=2), q, k, v, view=view, **options)
+                torch.testing.assert_close(late, result, rtol=0, atol=0, equal_nan=True)
+            return result
+
+        return emulate if isinstance(card, EmulatedCard) else lambda *tensors, **options: run(card, *tensors, **options)
+
+    @pytest.mark.parametrize(("queries", "keys"), [(1, 20), (1, 300), (12, 20)])
+    def test_a_length_out_of_range_gives_nan(self, attend, queries, keys):
+        tensors = operands(queries, keys, batch=4, head_dim=8, dtype=F16)
+        actual = attend(*tensors, key_lengths=torch.tensor([keys + 1, keys, -1, (1 << 32) + 5]))
+        assert actual[[0, 2, 3]].isnan().all()
+        assert not wrong_elements(actual, *tensors)[1].any()
+
+
+def bytes_read_from_cache(card, q, k, v, **options):
+    k, v = k.clone(), v.clone()  # apart, so that they are counted apart
+    run(card, q, k, v, **options)
+    return [sum(launch.bytes_read_from(cache) for launch in card.gpu.launches) for cache in (k, v)]
+
+
+def test_decoding_reads_each_key_once_for_a_whole_group(emulated):
+    q, k, v = operands(1, 512, heads=(8, 1), dtype=F16)
+    assert bytes_read_from_cache(emulated, q, k, v) == [k.nbytes, v.nbytes]
+    assert emulated.kernels() == [DECODE, MERGE]
+
+
+@pytest.mark.parametrize("queries", [1, 12])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key_lengths": torch.tensor([64])},
+        {"mask": torch.arange(1024)[None] // 64 == 5},
+        {"mask": (torch.arange(1024)[None] // 64 == 15).float().log()},
+        {"causal": True, "window": 64},
+    ],
+    ids=["length", "mask", "bias", "window"],
+)
+def test_hidden_tiles_are_not_read(emulated, queries, options):
+    q, k, v = operands(queries, 1024, dtype=F16)
+    in_sight = 64 + (queries - 1) * ("window" in options)
+    # The decode kernel has a block for every eight queries, and reads whole steps.
+    most = in_sight if has_tensor_cores(emulated.gpu.sm, q) else -(-queries // 8) * -(-in_sight // 32) * 32
+    assert all(0 < count <= most * k[0, 0, 0].nbytes for count in bytes_read_from_cache(emulated, q, k, v, **options))
+
+
+def test_a_causal_prompt_skips_the_tiles_above_the_diagonal(emulated):
+    q, k, v = operands(256, 256, head_dim=8, dtype=F16)
+    tile = 128 if has_tensor_cores(emulated.gpu.sm, q) else 8
+    triangle = sum(-(-end // 32) * 32 for end in range(tile, 257, tile)) * k[0, 0, 0].nbytes
+    assert bytes_read_from_cache(emulated, q, k, v, causal=True) == [triangle, triangle]
+
+
+@pytest.mark.parametrize("queries", [1, 12])
+def test_launches_do_not_depend_on_the_lengths(emulated, queries):
+    tensors, shapes = operands(queries, 300, head_dim=8, dtype=F16), []
+    for length in (0, 40, 300):
+        emulated.gpu.launches.clear()
+        run(emulated, *tensors, key_lengths=torch.tensor([length]))
+        shapes.append([(each.kernel, each.grid, each.block, each.shared_bytes) for each in emulated.gpu.launches])
+    assert shapes[0] == shapes[1] == shapes[2] != []
+
+
+def test_the_order_of_blocks_changes_no_bit(emulated):
+    tensors = operands(2, 700, heads=(2, 1), head_dim=8, dtype=F32)
+    assert torch.equal(run(emulated, *tensors), run(EmulatedCard(emulated.gpu.sm, seed=7), *tensors))
+
+
+def test_a_full_grid_is_not_split(emulated):
+    card, tensors = EmulatedCard(emulated.gpu.sm, sm_count=1), operands(1, 400, heads=(4, 4), head_dim=8, dtype=BF16)
+    assert_attends(run(card, *tensors, causal=True), *tensors, causal=True)
+    assert card.kernels() == [DECODE]
+
+
+@pytest.mark.parametrize("queries", [2, 12])
+def test_offsets_past_32_bits(emulated, queries):
+    """The pages between the two heads are never touched."""
+    q, k, v = operands(queries, 20, heads=(2, 2), head_dim=8, dtype=F16)
+    stride = (1 << 31) + 64
+    storage = torch.UntypedStorage(2 * (stride + 1024))
+    far = [
+        torch.empty(0, dtype=F16).set_(storage, 256 * i, x.shape, (0, stride, 8, 1)) for i, x in enumerate((q, k, v))
+    ]
+    assert_attends(run(emulated, *map(torch.Tensor.copy_, far, (q, k, v))), q, k, v)
