@@ -26,8 +26,13 @@ struct Split {
   int team_lanes;  // a power of two that covers a value's runs
 };
 
+// On an SM, as far as the registers go.
+constexpr int resident_blocks(Real type, int rows) {
+  return rows == kMaxRows ? 2 : type == Real::f32 || type == kUnaligned ? 3 : kBlocksPerSm;
+}
+
 template <Real Type, int Rows>
-__global__ void __launch_bounds__(kThreads, Rows == kMaxRows || Type == kUnaligned ? 2 : kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows))
     decode_attention_kernel(const __grid_constant__ Attention call, const Split split, float* workspace) {
   __shared__ Memory<Rows> memory;
   const int head_dim = call.head_dim;

@@ -80,7 +80,7 @@ class Warp {
     float biases[Rows], scores[Rows];
     if (!find_biases(first_key + lane_, keys.last_key, biases)) return;
     multiply_keys(keys, first_key, scores);
-    Scoring(call_).apply(scores);
+    scale_and_cap(call_, scores);
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < Rows; ++row) weigh(row, add_bias(scores[row], biases[row]));

@@ -79,9 +79,8 @@ __device__ inline void attend(const Attention& call) {
     __syncthreads();
     if (block.has(next)) block.fetch_keys(next, keys);
     if (needs_scores) {
-      const Scoring scoring(call);
 #pragma unroll
-      for (auto& row : warp.scores) scoring.apply(row);
+      for (auto& row : warp.scores) scale_and_cap(call, row);
     }
     if (!is_plain) block.hide_and_bias(warp, step, values);
     warp.weigh(slope);

@@ -45,24 +45,15 @@ struct Softmax {
   __device__ float normalizer() const { return total == 0 ? 0 : __fdividef(1, total); }
 };
 
-// A score from a product of query and key.
-class Scoring {
- public:
-  __device__ explicit Scoring(const Attention& call)
-      : cap_(call.softcap), factor_(cap_ != 0 ? __fdividef(call.scale, cap_) : call.scale) {}
-
-  template <int Count>
-  __device__ void apply(float (&products)[Count]) const {
+// Turns products of queries and keys into scores.
+template <int Count>
+__device__ inline void scale_and_cap(const Attention& call, float (&products)[Count]) {
+  const float factor = call.softcap != 0 ? __fdividef(call.scale, call.softcap) : call.scale;
 #pragma unroll
-    for (float& x : products) x *= factor_;
-    if (cap_ == 0) return;
+  for (float& x : products) x *= factor;
+  if (call.softcap == 0) return;
 #pragma unroll
-    for (float& x : products) x = cap_ * tanhf(x);  // tanh.approx's 11 bits are too few for an exponent
-  }
-
- private:
-  float cap_;
-  float factor_;
-};
+  for (float& x : products) x = call.softcap * tanhf(x);  // tanh.approx's 11 bits are too few for an exponent
+}
 
 }  // namespace gllm::cuda
