@@ -80,13 +80,15 @@ if(GLLM_MODULE)
   add_library(gllm_bindings STATIC
     csrc/bindings/arguments.cpp
     csrc/bindings/catalogue.cpp
+    csrc/bindings/row_arguments.cpp
     csrc/bindings/strided.cpp
     csrc/bindings/tensor.cpp)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
 
   pybind11_add_module(_native NO_EXTRAS
     csrc/bindings/cpu_calls.cpp
-    csrc/bindings/cpu_module.cpp)
+    csrc/bindings/cpu_module.cpp
+    csrc/bindings/cpu_rows.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
 endif()
 

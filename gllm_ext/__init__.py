@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout's root this folder shadows the installed package, which is the one that holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from gllm_ext import nn
+from gllm_ext import nn, ops
 from gllm_ext._checkpoints import load_gguf
 from gllm_ext._convert import quantize_model
 from gllm_ext._devices import DeviceInfo, device_info
@@ -37,6 +37,7 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "nn",
+    "ops",
     "quantize",
     "quantize_model",
 ]

@@ -8,7 +8,7 @@ from gllm_ext._backends import cuda
 from gllm_ext._devices import check_device
 from gllm_ext._errors import DeviceNotFoundError
 from gllm_ext._formats import format_info
-from gllm_ext._options import check_dtype, check_precision
+from gllm_ext._options import check_activation, check_dtype, check_precision
 from gllm_ext._planner import Plan, Target, plan_for, target_of
 
 _MOST_OF_ANYTHING = 1 << 30
@@ -21,6 +21,7 @@ def explain(
     k: int,
     *,
     dtype: torch.dtype = torch.float16,
+    activation: str | None = None,
     precision: str = "auto",
     arch: str | None = None,
 ) -> Plan:
@@ -37,10 +38,12 @@ def explain(
             raise ValueError(f"{name} must be from 1 to 2^30, not {size}")
     info.row_bytes(k)
     check_dtype(dtype, "dtype")
+    check_activation(activation)
     check_precision(precision)
     # Rounded activations go on as f32.
     dtype = torch.float32 if precision == "int8" else dtype
-    return plan_for(_current_target() if arch is None else target_of(_parse_arch(arch)), info.name, m, n, k, dtype)
+    target = _current_target() if arch is None else target_of(_parse_arch(arch))
+    return plan_for(target, info.name, m, n, k, dtype, activation is not None)
 
 
 def _parse_arch(arch: str) -> int:

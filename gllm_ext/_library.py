@@ -139,7 +139,9 @@ def run_linear(
 ) -> Tensor:
     out = _new_product(x, packed, format, rows, columns, bias)
     bias = None if bias is None else bias.resolve_neg().contiguous()
-    backend_of(packed).linear(x.contiguous(), packed, format, rows, columns, bias, activation, precision, out)
+    backend_of(packed).linear(
+        x.resolve_neg().contiguous(), packed, format, rows, columns, bias, activation, precision, out
+    )
     return out
 
 

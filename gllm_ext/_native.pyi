@@ -24,6 +24,33 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor, threads: int, /) -> None: ...
+def reduce(fold: str, a: Tensor, b: Tensor | None, out: Tensor, threads: int, /) -> None: ...
+def softmax(x: Tensor, out: Tensor, threads: int, /) -> None: ...
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    is_centered: bool,
+    out: Tensor,
+    sum: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    offset: int,
+    interleaved: bool,
+    out: Tensor,
+    threads: int,
+    /,
+) -> None: ...
 
 MAX_GEMV_TOKENS: int
 RECORD_COLUMNS: int

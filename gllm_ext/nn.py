@@ -1,15 +1,16 @@
-"""Modules whose weights stay packed."""
+"""Modules over this package's kernels."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from gllm_ext import _tensor
+from gllm_ext import _tensor, ops
 from gllm_ext._options import check_activation, check_precision
 from gllm_ext._tensor import QuantizedTensor
 
-__all__ = ["Embedding", "Linear"]
+__all__ = ["Embedding", "Linear", "RMSNorm"]
 
 
 def _frozen(weight: QuantizedTensor) -> QuantizedTensor:
@@ -68,3 +69,39 @@ class Embedding(torch.nn.Embedding):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.weight.format}"
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """A `torch.nn.RMSNorm` in one kernel. It scales by `weight + weight_offset`, which starts at 1."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_offset: float = 0.0,
+    ) -> None:
+        if weight_offset and not elementwise_affine:
+            raise ValueError("weight_offset needs a weight, and so elementwise_affine")
+        self.weight_offset = weight_offset  # first, since torch's constructor resets the parameters
+        super().__init__(cast(int, normalized_shape), eps, elementwise_affine, device, dtype)
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape, weight = self.normalized_shape, self.weight
+        if x.shape[-len(shape) :] != shape:
+            raise ValueError(f"x has shape {list(x.shape)}, which does not end in {list(shape)}")
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        if len(shape) == 1:
+            return ops.rms_norm(x, weight, eps, weight_offset=self.weight_offset)
+        flat_weight = weight.flatten() if self.elementwise_affine else None
+        return ops.rms_norm(x.flatten(-len(shape)), flat_weight, eps, weight_offset=self.weight_offset).view(x.shape)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", weight_offset={self.weight_offset}" if self.weight_offset else "")

@@ -88,6 +88,8 @@ def test_the_h100s_plans_for_a_large_layer():
 def test_cublas_takes_what_it_should_win():
     assert explain("q4_k", 8192, 4096, 4096, arch="sm_80").kernel == "dequantize_cublas"
     assert explain("f16", 64, 4096, 4096, arch="sm_90").kernel == "cublas"
+    assert explain("f16", 64, 4096, 4096, activation="silu", arch="sm_90").kernel == "gemm_wgmma"
+    assert explain("bf16", 64, 4096, 4096, dtype=torch.bfloat16, activation="silu", arch="sm_75").kernel != "gemm_mma"
     assert explain("fp8_e4m3", 64, 4096, 4096, arch="sm_90").kernel == "gemm_wgmma"
 
 

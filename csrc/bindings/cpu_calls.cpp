@@ -7,6 +7,7 @@
 
 #include "bindings/arguments.h"
 #include "cpu/dispatch.h"
+#include "cpu/repack.h"
 
 namespace py = pybind11;
 

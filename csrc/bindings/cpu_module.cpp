@@ -7,6 +7,7 @@
 #include "bindings/arguments.h"
 #include "bindings/catalogue.h"
 #include "bindings/cpu_calls.h"
+#include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
 #include "cpu/linear.h"
@@ -139,5 +140,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("quantize", quantize);
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
+  define_row_functions(module);
   define_catalogue(module);
 }

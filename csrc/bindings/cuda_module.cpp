@@ -11,6 +11,7 @@
 #include "bindings/catalogue.h"
 #include "bindings/cuda_calls.h"
 #include "bindings/cuda_errors.h"
+#include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/kernels.h"
@@ -168,4 +169,5 @@ PYBIND11_MODULE(_native_cuda, module) {
   module.def("decode_rows", decode_rows);
   module.def("gemv", gemv);
   module.def("gemm", gemm);
+  define_row_functions(module);
 }

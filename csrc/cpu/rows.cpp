@@ -48,16 +48,11 @@ void share_rows(void (*kernel)(const Call&), const Call& call, int threads, Memb
 
 void elementwise(const Isa* isa, const Elementwise& call, int threads) {
   const auto kernel = kernels_of(isa).elementwise;
-  const auto is_dense = [&](const Rows& array) { return array.data == nullptr || array.stride == call.columns; };
-  if (call.rows != 1 && !(is_dense(call.a) && is_dense(call.b) && is_dense(call.out))) {
-    return share_rows(kernel, call, threads, &Elementwise::a, &Elementwise::b, &Elementwise::out);
-  }
-  // It is all one row, and shares begin at whole cache lines of it.
-  const int64_t size = call.rows * call.columns;
-  share(ceil_div(size, kCacheLine), kCacheLine, threads, [&](int64_t first, int64_t count) {
+  if (call.rows != 1) return share_rows(kernel, call, threads, &Elementwise::a, &Elementwise::b, &Elementwise::out);
+  // Shares of a single row are whole cache lines.
+  share(ceil_div(call.columns, kCacheLine), kCacheLine, threads, [&](int64_t first, int64_t count) {
     Elementwise part = call;
-    part.rows = 1;
-    part.columns = std::min(count * kCacheLine, size - first * kCacheLine);
+    part.columns = std::min(count * kCacheLine, call.columns - first * kCacheLine);
     for (Rows* array : {&part.a, &part.b, &part.out}) advance(*array, first * kCacheLine);
     kernel(part);
   });

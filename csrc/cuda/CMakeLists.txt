@@ -34,7 +34,8 @@ function(gllm_compile_for library targets)
 endfunction()
 
 add_library(gllm_cuda STATIC
-  gemv.cu dequantize.cu dense.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp)
+  gemv.cu dequantize.cu dense.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp
+  rows/elementwise.cu rows/reductions.cu)
 gllm_compile_for(gllm_cuda "${all_targets}")
 list(JOIN family_targets "\",\"" quoted_targets)
 set_property(SOURCE gemm/gemm.cpp PROPERTY COMPILE_DEFINITIONS GLLM_GEMM_TARGETS="${quoted_targets}")
@@ -62,7 +63,8 @@ gllm_add_family(sm100 tcgen05.cu f16 bf16 f32)
 pybind11_add_module(_native_cuda NO_EXTRAS
   ../bindings/cuda_calls.cpp
   ../bindings/cuda_errors.cpp
-  ../bindings/cuda_module.cpp)
+  ../bindings/cuda_module.cpp
+  ../bindings/cuda_rows.cpp)
 target_link_libraries(_native_cuda PRIVATE gllm_cuda gllm_bindings)
 # The runtime is torch's if that has the same major version, and otherwise the toolkit's.
 cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH runtime_folder)

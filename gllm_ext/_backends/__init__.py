@@ -31,6 +31,29 @@ class Backend(Protocol):
         out: Tensor,
     ) -> None: ...
 
+    def elementwise(self, function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None: ...
+
+    def reduce(self, fold: str, a: Tensor, b: Tensor | None, out: Tensor) -> None: ...
+
+    def softmax(self, x: Tensor, out: Tensor) -> None: ...
+
+    def norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        weight_offset: float,
+        is_centered: bool,
+        out: Tensor,
+        sum: Tensor | None,
+    ) -> None: ...
+
+    def rope(
+        self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, interleaved: bool, out: Tensor
+    ) -> None: ...
+
 
 host: Backend = cpu  # To run without a GPU, tests make this `cuda`, over a stand-in for the CUDA runtime.
 

@@ -33,3 +33,35 @@ def linear(
     out: Tensor,
 ) -> None:
     _native.linear(x, packed, format, rows, columns, bias, activation, precision, out, get_num_threads())
+
+
+def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None:
+    _native.elementwise(function, a, b, factor, out, get_num_threads())
+
+
+def reduce(fold: str, a: Tensor, b: Tensor | None, out: Tensor) -> None:
+    _native.reduce(fold, a, b, out, get_num_threads())
+
+
+def softmax(x: Tensor, out: Tensor) -> None:
+    _native.softmax(x, out, get_num_threads())
+
+
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    is_centered: bool,
+    out: Tensor,
+    sum: Tensor | None,
+) -> None:
+    _native.norm(x, residual, weight, bias, eps, weight_offset, is_centered, out, sum, get_num_threads())
+
+
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, interleaved: bool, out: Tensor
+) -> None:
+    _native.rope(x, cos, sin, positions, offset, interleaved, out, get_num_threads())

@@ -88,7 +88,8 @@ def linear(
         kernels.gemv(_as_kernels_read(x, format), *weight, bias, activation, out)
         return
 
-    plan = plan_for(built_target(*kernels.describe_device(packed)), format, tokens, rows, columns, x.dtype)
+    target = built_target(*kernels.describe_device(packed))
+    plan = plan_for(target, format, tokens, rows, columns, x.dtype, activation is not None)
     x, out = x.view(tokens, columns), out.view(tokens, rows)
     if plan.kernel == "gemv":
         batch = plan.tile[0]
@@ -103,6 +104,40 @@ def linear(
         workspace = x.new_empty(floats, dtype=torch.float32) if floats else None
         choices = plan._family, plan.tile[0], plan.stages, plan.split_k, plan.cluster
         kernels.gemm(x, *weight, bias, activation, out, workspace, *choices)
+
+
+def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None:
+    native().elementwise(function, a, b, factor, out)
+
+
+def reduce(fold: str, a: Tensor, b: Tensor | None, out: Tensor) -> None:
+    pieces = -(-a.shape[-1] // native().REDUCED_PIECE)
+    workspace = out.new_empty(out.numel() * pieces, dtype=torch.float32) if pieces > 1 else None
+    native().reduce(fold, a, b, out, workspace)
+
+
+def softmax(x: Tensor, out: Tensor) -> None:
+    native().softmax(x, out)
+
+
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    is_centered: bool,
+    out: Tensor,
+    sum: Tensor | None,
+) -> None:
+    native().norm(x, residual, weight, bias, eps, weight_offset, is_centered, out, sum)
+
+
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, interleaved: bool, out: Tensor
+) -> None:
+    native().rope(x, cos, sin, positions, offset, interleaved, out)
 
 
 @functools.cache

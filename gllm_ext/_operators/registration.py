@@ -1,7 +1,7 @@
 """What all operators share: registration, the way around the dispatcher, `out=`, and derivatives."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -9,21 +9,23 @@ from torch._C import _any_requires_grad, _is_alias_of
 from torch.autograd import forward_ad
 
 from gllm_ext._library import is_unobserved
-from gllm_ext._options import check_dtype
+from gllm_ext._operators.operands import check_devices, check_out
+
+Result = TypeVar("Result", Tensor, tuple[Tensor, Tensor])
 
 _library = torch.library.Library("gllm_ext", "FRAGMENT")
 _are_plain = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, float, str]).issuperset
 
 
-class Operator:
+class Operator(Generic[Result]):
     """Defines `torch.ops.gllm_ext.<name>`, and is the cheap way to call it, with all arguments by position.
 
-    The first argument is a tensor. Results are contiguous, and have its type and device.
+    Results are contiguous, and have the type and device of the first tensor among the arguments.
 
     - `check(*arguments)` raises for wrong ones, reading no data, and returns the shape of the results.
     - `fill(*arguments, *results)` runs the kernel.
     - `formula(*arguments)` is the operator in torch's own operations, which run in its place where a derivative is
-      wanted. Without one, that is an error.
+      wanted. It gets floating-point tensors as f32. Without one, wanting a derivative is an error.
     - `in_place` has the positions of the arguments that the kernel can overwrite with a result.
     """
 
@@ -32,20 +34,24 @@ class Operator:
         schema: str,
         check: Callable[..., Sequence[int]],
         fill: Callable[..., None],
-        formula: Callable[..., Any] | None = None,
+        formula: Callable[..., Result] | None = None,
         in_place: Collection[int] = (),
     ) -> None:
         self.name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
-        self._check, self._fill, self._formula, self._in_place = check, fill, formula, in_place
+        self._check, self._fill, self._in_place = check, fill, in_place
+        self._formula: Callable[..., Result] | None = formula
         self._overload = getattr(torch.ops.gllm_ext, self.name).default
+        parameters = self._overload._schema.arguments
+        self._first = [str(parameter.type) for parameter in parameters].index("Tensor")
+        self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._result_count = len(self._overload._schema.returns)
         for device in ("CPU", "CUDA"):
-            _library.impl(self.name, self._run, device)
+            _library.impl(self.name, self._with_defaults(self._run), device)
         _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)
-        torch.library.register_fake(self._overload, self._fake, lib=_library)
+        torch.library.register_fake(self._overload, self._with_defaults(self._fake), lib=_library)
 
-    def __call__(self, *arguments: Any, out: Tensor | Sequence[Tensor] | None = None) -> Any:
-        first = arguments[0]
+    def __call__(self, *arguments: Any, out: Result | None = None) -> Result:
+        first = arguments[self._first]
         # The dispatcher costs more than a small kernel, so a call that it would only pass on goes around it.
         if (
             type(first) is Tensor
@@ -55,7 +61,7 @@ class Operator:
             and not (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
             if out is None:
-                return self._run(*arguments)
+                return self._run(*arguments)  # type: ignore[no-any-return]
             results = self._checked_out(out, arguments)
             if self._can_write(results, arguments):
                 self._fill(*arguments, *results)
@@ -64,14 +70,18 @@ class Operator:
 
         if out is None:
             self._check(*arguments)  # for better errors than the schema's
-            return self._overload(*arguments)
+            return self._overload(*arguments)  # type: ignore[no-any-return]
         results, values = self._checked_out(out, arguments), self._overload(*arguments)
         for result, value in zip(results, [values] if self._result_count == 1 else values, strict=True):
             result.copy_(value)
         return out
 
+    def _with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The dispatcher leaves off the last arguments if they have their default values."""
+        return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
+
     def _run(self, *arguments: Any) -> Any:
-        first, shape = arguments[0], self._check(*arguments)
+        first, shape = arguments[self._first], self._check(*arguments)
         if self._result_count == 1:
             self._fill(*arguments, result := first.new_empty(shape))
             return result
@@ -80,9 +90,9 @@ class Operator:
         return results
 
     def _fake(self, *arguments: Any) -> Any:
-        _check_devices(arguments)  # One meta tensor among real ones also ends up here.
+        check_devices(arguments)  # One meta tensor among real ones also ends up here.
         shape = self._check(*arguments)
-        results = tuple(arguments[0].new_empty(shape) for _ in range(self._result_count))
+        results = tuple(arguments[self._first].new_empty(shape) for _ in range(self._result_count))
         return results[0] if self._result_count == 1 else results
 
     def _differentiate(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
@@ -91,21 +101,21 @@ class Operator:
                 return self._overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
         if self._formula is None:
             raise NotImplementedError(f"{self.name} has no derivative; detach its inputs, or use torch.no_grad()")
-        _check_devices(arguments)
-        self._check(*arguments)
-        return self._formula(*arguments)
+        check_devices(arguments)
+        self._with_defaults(self._check)(*arguments)
+        first = arguments[self._first]
+        wide = [a.float() if isinstance(a, Tensor) and a.is_floating_point() else a for a in arguments]
+        with torch.autocast("cuda" if first.is_cuda else "cpu", enabled=False):
+            values = self._with_defaults(self._formula)(*wide)
+        return values.to(first.dtype) if self._result_count == 1 else tuple(value.to(first.dtype) for value in values)
 
     def _checked_out(self, out: Tensor | Sequence[Tensor], arguments: Sequence[Any]) -> Sequence[Tensor]:
-        first, shape = arguments[0], tuple(self._check(*arguments))
+        shape, first = self._check(*arguments), arguments[self._first]
         results: Any = [out] if self._result_count == 1 else out
         if not isinstance(results, tuple | list) or len(results) != self._result_count:
             raise TypeError(f"out must be a tuple of {self._result_count} tensors")
         for result in results:
-            check_tensor(result, "out", like=first)
-            if result.shape != shape:
-                raise ValueError(f"out has shape {list(result.shape)}, but the result has {list(shape)}")
-            if result.device != first.device:
-                raise ValueError(f"tensors must be on one device, but out is on {result.device}, not on {first.device}")
+            check_out(result, first, shape)
         if len(results) > 1 and results[0] is results[1]:
             raise ValueError("out must be different tensors")
         return results
@@ -120,22 +130,6 @@ class Operator:
                 if not is_overwritten and isinstance(argument, Tensor) and _is_alias_of(argument, result):
                     return False
         return True
-
-
-def check_tensor(tensor: Tensor, name: str, like: Tensor | None = None) -> None:
-    """It must have a type that kernels compute in, and the same as `like`."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if like is None:
-        check_dtype(tensor.dtype, name)
-    elif tensor.dtype is not like.dtype:
-        raise TypeError(f"{name} must be {like.dtype} like the first operand, not {tensor.dtype}")
-
-
-def _check_devices(arguments: Sequence[Any]) -> None:
-    devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
-    if len(devices) > 1:
-        raise ValueError(f"tensors must be on one device, not on {' and '.join(sorted(devices))}")
 
 
 def _is_differentiated(arguments: Sequence[Any]) -> bool:

@@ -28,12 +28,14 @@ def forced_path() -> str:
     return path
 
 
-def plan_for(target: Target, format: str, tokens: int, rows: int, columns: int, dtype: torch.dtype) -> Plan:
+def plan_for(
+    target: Target, format: str, tokens: int, rows: int, columns: int, dtype: torch.dtype, has_activation: bool = False
+) -> Plan:
     """Under the present settings of torch and of the environment."""
     if tokens > _native.MAX_GEMV_TOKENS:  # No tile tells these apart, and a server sees every length.
         tokens = round_up(tokens, _native.TOKEN_MULTIPLE)
     allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _choose(target, forced_path(), format, tokens, rows, columns, dtype, allows_tf32)
+    return _choose(target, forced_path(), format, tokens, rows, columns, dtype, allows_tf32, has_activation)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,9 +75,12 @@ def _usual_plans(target: Target, product: Product) -> tuple[list[Plan], str]:
     is_few = product.tokens <= _native.MAX_GEMV_TOKENS
     if product.tokens == 1:
         return [gemv], "one token"
+    has_main_loop = bool(target.families) and _takes(target.families[0], product)
     if cublas.kernel == "cublas":
+        if product.has_activation and has_main_loop and not is_few:
+            return list(gemm_plans(target, target.families[0], product)), "cuBLAS would leave the activation undone"
         return [gemv if is_few else cublas], "the weights need no decoding"
-    if not target.families or not _takes(target.families[0], product):
+    if not has_main_loop:
         if product.dtype == torch.float32 and not product.allows_tf32:
             return [gemv, cublas], "torch does not allow TF32"
         type_name = "TF32" if product.dtype == torch.float32 else FORMAT_OF_DTYPE[product.dtype]

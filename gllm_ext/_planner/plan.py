@@ -13,6 +13,7 @@ class Product:
     columns: int
     dtype: torch.dtype
     allows_tf32: bool = False
+    has_activation: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from support.blocks import FORMATS, random_weight
 from support.cards import EmulatedCard, built_sms, module_path
 from support.gemms import distinct_kernels, gemm_name
 from support.machine_code import demangled
+from support.operators import CASES
 from support.products import TOLERANCES
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "csrc" / "cuda" / "targets.py"))
@@ -82,6 +83,8 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
     target, family = emulated.target, emulated.target.families[0]
     for format in FORMATS:
         emulated.run(launch_all_but_gemms, random_weight(format, 1, 256)[0])
+    for case in CASES.values():
+        emulated.run(case.run, *case.inputs((1, 1, 8)))
     # The main loops differ between formats only in their decoders, which have no such forms, and in dense or packed.
     for format in ("q4_0", "f16"):
         for gemm in [*distinct_kernels(target, family, format), *distinct_kernels(target, target.families[-1], format)]:

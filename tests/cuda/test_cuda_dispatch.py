@@ -16,11 +16,11 @@ from support.gemms import tf32_allowed
 from support.products import TF32_TOLERANCES, TOLERANCES, assert_close
 
 
-def launched(card, format, tokens, rows, columns, dtype=torch.float16, tolerances=TOLERANCES):
+def launched(card, format, tokens, rows, columns, dtype=torch.float16, tolerances=TOLERANCES, activation="silu"):
     weight, floats = random_weight(format, rows, columns)
     x, bias = torch.randn(tokens, columns, dtype=dtype), torch.randn(rows)
-    y = card.run(lambda *given: gllm_ext.linear(*given, activation="silu"), x, weight, bias)
-    assert_close(y, x, weight, floats, bias, "silu", tolerances=tolerances)
+    y = card.run(lambda *given: gllm_ext.linear(*given, activation=activation), x, weight, bias)
+    assert_close(y, x, weight, floats, bias, activation, tolerances=tolerances)
     return [name.removesuffix("_kernel") for name in card.kernels() if name != "repack_kernel"]
 
 
@@ -36,13 +36,17 @@ def own_unit(card):
         ("q4_k", 9, ["own"]),
         ("q4_k", 128, ["own"]),
         ("f16", 8, ["dense_gemv"]),
-        ("f16", 9, []),  # cuBLAS reads the weight where it lies
+        ("f16", 9, ["own"]),
         ("bf16", 9, ["own"]),
     ],
 )
 def test_which_kernel_runs(emulated, format, tokens, kernels):
     expected = [name.replace("own", own_unit(emulated)) for name in kernels]
     assert launched(emulated, format, tokens, 16, 256) == expected
+
+
+def test_without_an_activation_cublas_reads_a_float_weight_where_it_lies(emulated):
+    assert launched(emulated, "f16", 9, 16, 256, activation=None) == []
 
 
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 40, 2304), (16, 24, 8192), (70, 200, 512)])

@@ -64,13 +64,20 @@ inline Floats pick_lanes(Floats a, Floats b) {
 
 struct Sum {
   static constexpr float kIdentity = 0;
-  static Floats combine(Floats a, Floats b) { return a + b; }
+
+  template <class T>
+  static T combine(T a, T b) {
+    return a + b;
+  }
 };
 
 struct Max {
   static constexpr float kIdentity = -__builtin_inff();
-  // NOLINTNEXTLINE(misc-redundant-expression): b != b finds NaN
-  static Floats combine(Floats a, Floats b) { return (b > a) | (b != b) ? b : a; }
+
+  template <class T>
+  static T combine(T a, T b) {
+    return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression): it finds NaN
+  }
 };
 
 template <int Distance>
@@ -87,30 +94,34 @@ inline float fold_lanes(Floats x) {
   }
 }
 
-// Combines term(span) along a row. Four chains hide the latency of an addition, and they start afresh every so often,
-// so that a long sum does not round its terms away.
+// Combines term(span) from `first` to `end`. Four chains hide the latency of an addition.
 template <class Monoid, class Term>
-inline float fold(int64_t columns, Term term) {
-  constexpr int kChains = 4, kStride = kChains * kLanes, kRun = 64 * kStride;
-  const Floats identity = splat(Monoid::kIdentity);
-  Floats total = identity;
-  int64_t first = 0;
-  while (first + kStride <= columns) {
-    Floats chains[kChains] = {identity, identity, identity, identity};
-    for (const int64_t end = first + kRun < columns ? first + kRun : columns; first + kStride <= end;
-         first += kStride) {
-      GLLM_UNROLL
-      for (int i = 0; i < kChains; ++i) chains[i] = Monoid::combine(chains[i], term(Span{first + i * kLanes}));
-    }
-    const Floats run = Monoid::combine(Monoid::combine(chains[0], chains[1]), Monoid::combine(chains[2], chains[3]));
-    total = Monoid::combine(total, run);
-  }
+inline float fold_run(int64_t first, int64_t end, Term term) {
   static constexpr int32_t kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  for (; first < columns; first += kLanes) {
-    const auto left = static_cast<int32_t>(columns - first);
+  const Floats identity = splat(Monoid::kIdentity);
+  Floats chains[] = {identity, identity, identity, identity};
+  for (; first + 4 * kLanes <= end; first += 4 * kLanes) {
+    GLLM_UNROLL
+    for (int i = 0; i < 4; ++i) chains[i] = Monoid::combine(chains[i], term(Span{first + i * kLanes}));
+  }
+  Floats total = Monoid::combine(Monoid::combine(chains[0], chains[1]), Monoid::combine(chains[2], chains[3]));
+  for (; first < end; first += kLanes) {
+    const auto left = static_cast<int32_t>(end - first);
     total = Monoid::combine(total, load<Ints>(kLaneIndices) < left ? term(Span{first, left}) : identity);
   }
   return fold_lanes<Monoid>(total);
+}
+
+// The same along a whole row. Its runs meet in double, so that a long sum does not round its terms away.
+template <class Monoid, class Term>
+inline float fold(int64_t columns, Term term) {
+  constexpr int kRun = 256 * kLanes;
+  double total = Monoid::kIdentity;
+  for (int64_t first = 0; first < columns; first += kRun) {
+    total =
+        Monoid::combine(total, double{fold_run<Monoid>(first, first + kRun < columns ? first + kRun : columns, term)});
+  }
+  return static_cast<float>(total);
 }
 
 }  // namespace gllm::cpu::GLLM_ISA

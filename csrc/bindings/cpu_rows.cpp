@@ -1,0 +1,53 @@
+#include "bindings/cpu_calls.h"
+#include "bindings/row_arguments.h"
+#include "bindings/row_functions.h"
+#include "cpu/rows.h"
+
+namespace gllm::bindings {
+namespace {
+
+template <class Call>
+void run(void (*kernel)(const cpu::Isa*, const Call&, int), const Call& call, int threads) {
+  const cpu::Isa* isa = current_isa();
+  threads = check_threads(threads);
+  const pybind11::gil_scoped_release release;
+  kernel(isa, call, threads);
+}
+
+void elementwise(std::string_view function, handle a, handle b, float factor, handle out, int threads) {
+  run(cpu::elementwise, view_elementwise(function, a, b, factor, out, {}), threads);
+}
+
+void reduce(std::string_view fold, handle a, handle b, handle out, int threads) {
+  run(cpu::reduce, view_reduce(fold, a, b, out, {}), threads);
+}
+
+void softmax(handle x, handle out, int threads) { run(cpu::softmax, view_softmax(x, out, {}), threads); }
+
+void norm(handle x, handle residual, handle weight, handle bias, float eps, float weight_offset, bool is_centered,
+          handle out, handle sum, int threads) {
+  run(cpu::norm, view_norm(x, residual, weight, bias, eps, weight_offset, is_centered, out, sum, {}), threads);
+}
+
+void rope(handle x, handle cos, handle sin, handle positions, int64_t first_position, bool is_interleaved, handle out,
+          int threads) {
+  const Rope call = view_rope(x, cos, sin, positions, first_position, is_interleaved, out, {});
+  for (int64_t batch = 0; call.positions != nullptr && batch < call.batch; ++batch) {
+    for (int64_t token = 0; token < call.tokens; ++token) {
+      check_position(call, call.positions[batch * call.position_batch_stride + token]);
+    }
+  }
+  run(cpu::rope, call, threads);
+}
+
+}  // namespace
+
+void define_row_functions(pybind11::module_& module) {
+  module.def("elementwise", elementwise);
+  module.def("reduce", reduce);
+  module.def("softmax", softmax);
+  module.def("norm", norm);
+  module.def("rope", rope);
+}
+
+}  // namespace gllm::bindings

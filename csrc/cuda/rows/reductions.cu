@@ -1,0 +1,108 @@
+// The operators that fold a row into a number, and those that then scale the row by it. A thread reads and writes only
+// its own runs, which is what lets a result overwrite an operand.
+#include "cuda/rows/rows.h"
+#include "cuda/rows/team.cuh"
+
+namespace gllm::cuda {
+namespace {
+
+// A team for each piece of each row. Their results are the rows of `out`.
+__global__ void __launch_bounds__(kMaxTeam) reduce_kernel(const Reduce call, const Team team, int64_t pieces) {
+  const int64_t row = team.row() / pieces, first = team.row() % pieces * kReducedPiece;
+  if (row >= call.rows) return;
+  const int64_t columns = pieces == 1 ? call.columns : min(kReducedPiece, call.columns - first);
+  const Row a(call.a.data, call.a.type, row * call.a.stride + first);
+  const Row b(call.b.data, call.b.type, row * call.b.stride + first);
+  const auto terms = [&](Span span) {
+    const Run x = a[span];
+    if (call.fold == Fold::sum || call.fold == Fold::max) return x;
+    const Run y = call.fold == Fold::dot ? b[span] : x;
+    return make_run([&](int i) { return x[i] * y[i]; });
+  };
+  const float result = call.fold == Fold::max ? team.fold<Max>(columns, terms) : team.fold<Sum>(columns, terms);
+  if (team.member() == 0) store_real(call.out.data, call.out.type, team.row() * call.out.stride, result);
+}
+
+__global__ void __launch_bounds__(kMaxTeam) softmax_kernel(const Softmax call, const Team team) {
+  if (team.row() >= call.rows) return;
+  const HeldRow x({call.x, team.row()}, team, call.columns);
+  const float largest = team.fold<Max>(call.columns, [&](Span span) { return x[span]; });
+  const float shift = largest == Max::kIdentity ? 0 : largest;
+  const auto weights = [&](Span span, float scale) {
+    const Run scores = x[span];
+    return make_run([&](int i) { return expf(scores[i] - shift) * scale; });
+  };
+  const float total = team.fold<Sum>(call.columns, [&](Span span) { return weights(span, 1); });
+  const float scale = total == 0 ? 0 : 1 / total;
+  team.for_each_span(call.columns, [&](Span span) { Row(call.out, team.row()).set(span, weights(span, scale)); });
+}
+
+__global__ void __launch_bounds__(kMaxTeam) norm_kernel(const Norm call, const Team team) {
+  const int64_t row = team.row();
+  if (row >= call.rows) return;
+  const bool has_residual = call.residual.data != nullptr;
+  if (has_residual) {
+    team.for_each_span(call.columns, [&](Span span) {
+      const Run a = Row(call.x, row)[span], b = Row(call.residual, row)[span];
+      Row(call.sum, row).set(span, make_run([&](int i) { return a[i] + b[i]; }));
+    });
+  }
+  const HeldRow x(has_residual ? Row(call.sum, row) : Row(call.x, row), team, call.columns);
+  const auto mean_of = [&](auto terms) {
+    return team.fold<Sum>(call.columns, terms) / static_cast<float>(call.columns);
+  };
+
+  // The mean is kept in two parts, since its rounding error may be as large as the deviations from it.
+  float mean = 0, rest = 0;
+  const auto deviations = [&](Span span) {
+    const Run run = x[span];
+    return make_run([&](int i) { return run[i] - mean - rest; });
+  };
+  if (call.is_centered) {
+    mean = mean_of(deviations);
+    rest = mean_of(deviations);
+  }
+  const float variance = call.eps + mean_of([&](Span span) {
+                           const Run run = deviations(span);
+                           return make_run([&](int i) { return run[i] * run[i]; });
+                         });
+  const float scale = variance == 0 ? 0 : rsqrtf(variance);
+
+  team.for_each_span(call.columns, [&](Span span) {
+    const auto parameter = [&](const Rows& array, float absent) {
+      return array.data != nullptr ? Row(array, 0)[span] : make_run([&](int) { return absent; });
+    };
+    const Run run = deviations(span), weight = parameter(call.weight, 1), bias = parameter(call.bias, -0.0f);
+    const auto result = [&](int i) { return fmaf(run[i] * scale, weight[i] + call.weight_offset, bias[i]); };
+    Row(call.out, row).set(span, make_run(result));
+  });
+}
+
+// With several runs to a thread, more teams fit an SM and less time goes into combining.
+void launch_reduce(const Reduce& call, int64_t pieces, const Queue& queue) {
+  constexpr int kRunsPerThread = 4;
+  const Team team(std::min(call.columns, kReducedPiece) / kRunsPerThread);
+  queue.launch(reduce_kernel, team.shape_for(call.rows * pieces), call, team, pieces);
+}
+
+}  // namespace
+
+void reduce(const Reduce& call, float* workspace, const Queue& queue) {
+  if (reduce_workspace(call) == 0) return launch_reduce(call, 1, queue);
+  const int64_t pieces = ceil_div(call.columns, kReducedPiece);
+  launch_reduce({call.fold, call.a, call.b, {workspace, Real::f32, 1}, call.rows, call.columns}, pieces, queue);
+  const Fold fold = call.fold == Fold::max ? Fold::max : Fold::sum;
+  launch_reduce({fold, {workspace, Real::f32, pieces}, {}, call.out, call.rows, pieces}, 1, queue);
+}
+
+void softmax(const Softmax& call, const Queue& queue) {
+  const Team team(call.columns);
+  queue.launch(softmax_kernel, team.shape_for(call.columns > 0 ? call.rows : 0), call, team);
+}
+
+void norm(const Norm& call, const Queue& queue) {
+  const Team team(call.columns);
+  queue.launch(norm_kernel, team.shape_for(call.columns > 0 ? call.rows : 0), call, team);
+}
+
+}  // namespace gllm::cuda

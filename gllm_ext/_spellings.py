@@ -1,0 +1,52 @@
+"""The format-specific names in `gllm_ext.ops`. They are `dequantize` and `linear`, held to some formats."""
+
+import re
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gllm_ext._formats import formats
+from gllm_ext._operators.operands import deliver
+from gllm_ext._tensor import QuantizedTensor, check_weight, linear
+
+# The formats that each product takes, as a pattern of their names.
+_PRODUCTS = {
+    "classic_matmul": r"q\d_\d",
+    "kquant_matmul": r"q\d_k",
+    "iq_matmul": r"iq\d_.*",
+    **{f"gemm_q{bits}": rf"[it]?q{bits}_.*" for bits in (8, 4)},
+    **{f"gemv_q{bits}": rf"[it]?q{bits}_.*" for bits in (8, 4, 2, 1)},
+}
+
+
+def _decoder(format: str) -> Callable[..., Tensor]:
+    def decode(blocks: Tensor, dtype: torch.dtype = torch.float32, *, out: Tensor | None = None) -> Tensor:
+        is_one_row = isinstance(blocks, Tensor) and blocks.dim() == 1
+        weights = QuantizedTensor.from_blocks(blocks[None] if is_one_row else blocks, format).dequantize(dtype)
+        return deliver(weights[0] if is_one_row else weights, out)
+
+    decode.__doc__ = f"The weights in ggml's {format} blocks, given as uint8 `[..., bytes per row]`."
+    return decode
+
+
+def _product(name: str, pattern: str) -> Callable[..., Tensor]:
+    allowed = [format for format in formats() if re.fullmatch(pattern, format)]
+
+    def multiply(x: Tensor, weight: QuantizedTensor, *, precision: str = "auto", out: Tensor | None = None) -> Tensor:
+        check_weight(weight)
+        if weight.format not in allowed:
+            raise ValueError(f"{name} takes {', '.join(allowed)}, not {weight.format}; gllm_ext.linear takes any")
+        return deliver(linear(x, weight, precision=precision), out)
+
+    multiply.__doc__ = f"`x @ weight.T`, for a weight in {', '.join(allowed)}."
+    return multiply
+
+
+SPELLINGS = {
+    **{f"dequant_{format}": _decoder(format) for format in formats()},
+    **{name: _product(name, pattern) for name, pattern in _PRODUCTS.items()},
+}
+for _name, _function in SPELLINGS.items():
+    _function.__name__ = _function.__qualname__ = _name
+    _function.__module__ = "gllm_ext.ops"
