@@ -82,6 +82,7 @@ if(GLLM_MODULE)
     csrc/bindings/arguments.cpp
     csrc/bindings/attention.cpp
     csrc/bindings/catalogue.cpp
+    csrc/bindings/row_arguments.cpp
     csrc/bindings/strided.cpp
     csrc/bindings/tensor.cpp)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
@@ -89,7 +90,8 @@ if(GLLM_MODULE)
   pybind11_add_module(_native NO_EXTRAS
     csrc/bindings/cpu_attention.cpp
     csrc/bindings/cpu_calls.cpp
-    csrc/bindings/cpu_module.cpp)
+    csrc/bindings/cpu_module.cpp
+    csrc/bindings/cpu_rows.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
 endif()
 

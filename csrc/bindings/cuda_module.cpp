@@ -12,6 +12,7 @@
 #include "bindings/cuda_attention.h"
 #include "bindings/cuda_calls.h"
 #include "bindings/cuda_errors.h"
+#include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/kernels.h"
@@ -170,4 +171,5 @@ PYBIND11_MODULE(_native_cuda, module) {
   define_cuda_attention(module);
   module.def("gemv", gemv);
   module.def("gemm", gemm);
+  define_row_functions(module);
 }

@@ -7,38 +7,13 @@ import torch
 from torch import Tensor
 
 from gllm_ext._backends import backend_of
-from gllm_ext._operators.registration import Operator, check_tensor
+from gllm_ext._operators.operands import check_number, check_tensor, with_contiguous_rows
+from gllm_ext._operators.registration import Operator
 from gllm_ext._options import COMPUTE_DTYPES
 
 _MAX_HEAD_DIM = 256
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MASK_DTYPES = (torch.bool, *COMPUTE_DTYPES, *_INTEGER_DTYPES)
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    mask: Tensor | None = None,
-    key_lengths: Tensor | None = None,
-    window: int | None = None,
-    softcap: float | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`softmax(scale * q @ k.mT + mask) @ v`, of tensors that are `[batch, heads, tokens, head_dim]`.
-
-    `k` and `v` may have fewer heads, and a 16-bit type where `q` is float32. `key_lengths` says how many keys of each
-    sequence are filled, and the last query stands at the last of those. A query sees no later key if `causal`, and
-    none that is `window` or more before it. `softcap` turns a score `s` into `softcap * tanh(s / softcap)`.
-
-    `mask` is true where a query attends, or else is added to the scores. It is `[batch, heads, queries, keys]`, where
-    any size may be 1, or `[batch, keys]`, or `[queries, keys]`. A query that sees no key gives zeros.
-    """
-    result: Tensor = _attention(q, k, v, mask, key_lengths, causal, scale, window, softcap, out=out)
-    return result
 
 
 def _check(
@@ -62,6 +37,9 @@ def _check(
             raise ValueError(f"key_lengths has shape {list(key_lengths.shape)}, but needs [{q.shape[0]}]")
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be a bool, not {type(causal).__name__}")
+    for name, number in (("scale", scale), ("softcap", softcap)):
+        if number is not None:
+            check_number(number, name)
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")
     if window is not None and not isinstance(window, int | torch.SymInt):
@@ -116,10 +94,6 @@ def _as_kernels_read(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return mask if mask.dim() == 4 else mask.view(_mask_shape(mask, q, k))
 
 
-def _with_contiguous_rows(heads: Tensor) -> Tensor:
-    return (heads if heads.stride(3) == 1 else heads.contiguous()).resolve_neg()
-
-
 def _scale_for(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale
 
@@ -137,9 +111,9 @@ def _fill(
     out: Tensor,
 ) -> None:
     backend_of(q).attention(
-        _with_contiguous_rows(q),
-        _with_contiguous_rows(k),
-        _with_contiguous_rows(v),
+        with_contiguous_rows(q),
+        with_contiguous_rows(k),
+        with_contiguous_rows(v),
         None if mask is None else _as_kernels_read(mask, q, k),
         None if key_lengths is None else key_lengths.long().contiguous(),
         causal,
@@ -174,10 +148,10 @@ def _formula(
         is_seen = is_seen & (mask != -math.inf if mask.is_floating_point() else mask)
 
     # A matrix product would spread a hidden NaN. So all are cleared, and the queries that see one are spoiled later.
-    k, v = (tensor.float().repeat_interleave(group, 1) for tensor in (k, v))
+    k, v = (tensor.repeat_interleave(group, 1) for tensor in (k, v))
     is_finite = (k.isfinite() & v.isfinite()).all(-1, keepdim=True)
     is_spoiled = (is_seen & ~is_finite.mT).any(-1, keepdim=True) | (lengths < 0) | (lengths > keys)
-    scores = _scale_for(q, scale) * (q.float() @ k.where(is_finite, 0).mT)
+    scores = _scale_for(q, scale) * (q @ k.where(is_finite, 0).mT)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None and mask.is_floating_point():
@@ -185,10 +159,10 @@ def _formula(
     sees_any = is_seen.any(-1, keepdim=True)
     weights = scores.where(is_seen, -math.inf).where(sees_any, 0).softmax(-1) * sees_any
     result = (weights @ v.where(is_finite, 0)).masked_fill(is_spoiled, math.nan)
-    return result.to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    return result.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-class _TokenMajorOperator(Operator):
+class _TokenMajorOperator(Operator[Tensor]):
     """A token's heads lie side by side in its result, as the projection after attention reads them."""
 
     def _new_result(self, first: Tensor, shape: Sequence[int]) -> Tensor:
@@ -199,7 +173,7 @@ class _TokenMajorOperator(Operator):
         return result.is_contiguous() or result.transpose(1, 2).is_contiguous()
 
 
-_attention = _TokenMajorOperator(
+attention = _TokenMajorOperator(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key_lengths, bool causal, float? scale, "
     "SymInt? window, float? softcap) -> Tensor",
     _check,

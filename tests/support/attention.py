@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from gllm_ext.ops import attention
 from support.products import TOLERANCES
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -56,6 +57,15 @@ def spoiled(cache, is_spoiled):
     """With NaN or an infinity in some columns of the tokens that `is_spoiled` marks, as [batch, keys]."""
     junk = torch.tensor([math.nan, math.inf, -math.inf])[torch.randint(3, (*cache.shape[:3], 1))].to(cache.dtype)
     return torch.where(is_spoiled[:, None, :, None] & (torch.rand(cache.shape) < 0.05), junk, cache)
+
+
+def call_each_cuda_kernel(card):
+    for dtype in (F32, F16, BF16):
+        for queries in (1, 4, 8):
+            card.run(attention, *operands(queries, 1, head_dim=8, dtype=dtype))
+        for head_dim in (64, 96, 128, 256):
+            card.run(attention, *operands(9, 1, head_dim=head_dim, dtype=dtype))
+    card.run(attention, *operands(1, 200, head_dim=3))
 
 
 class EveryDevice:
