@@ -22,19 +22,18 @@ struct KeyRange {
 class Sequence {
  public:
   __device__ Sequence(const Attention& call, int64_t batch)
-      : queries_(call.queries), window_(call.window), is_causal_(call.is_causal) {
+      : queries_(call.queries), window_(call.window), lookahead_(call.is_causal ? 0 : call.queries - 1) {
     const int64_t length = call.key_lengths != nullptr ? call.key_lengths[batch] : call.keys;
-    is_valid_ = 0 <= length && length <= call.keys;
-    length_ = is_valid_ ? static_cast<int>(length) : 0;
+    length_ = 0 <= length && length <= call.keys ? static_cast<int>(length) : -1;
   }
 
-  // If its length is out of range, it has no keys.
-  __device__ bool is_valid() const { return is_valid_; }
+  // If its length is out of range, no query sees a key.
+  __device__ bool is_valid() const { return length_ >= 0; }
 
   // But for the mask. Neither end ever moves back from one query to the next.
   __device__ KeyRange seen_by(int query) const {
     const int next = length_ - queries_ + query + 1;
-    return {window_ != 0 ? max(next - window_, 0) : 0, is_causal_ ? min(next, length_) : length_};
+    return {window_ != 0 ? max(next - window_, 0) : 0, min(next + lookahead_, length_)};
   }
 
   __device__ KeyRange seen_by_any(int first, int last) const { return {seen_by(first).begin, seen_by(last).end}; }
@@ -44,8 +43,7 @@ class Sequence {
   int length_;
   int queries_;
   int window_;
-  bool is_causal_;
-  bool is_valid_;
+  int lookahead_;  // how far past itself a query sees
 };
 
 __device__ inline int64_t mask_offset(const Mask& mask, int64_t batch, int64_t head, int64_t query) {

@@ -1,0 +1,62 @@
+"""Times `gllm_ext.ops.attention` beside torch's `scaled_dot_product_attention`; see docs/attention.md."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from ceilings import seconds
+from gpu import Bench
+
+import gllm_ext
+from gllm_ext.ops import attention
+
+# Heads, key heads and head size: those of SmolLM2-1.7B, Phi-3-mini, Llama-8B and Gemma-2-2B.
+HEADS = [(32, 32, 64), (32, 32, 96), (32, 8, 128), (8, 4, 256)]
+# Queries and keys. torch aligns its causal mask to the first key, so the two agree only on these kinds.
+SIZES = [(512, 512), (4096, 4096), (1, 512), (1, 4096), (1, 32768)]
+REHEARSAL_SIZES = [(20, 20), (1, 40)]
+ROTATED_CPU_BYTES = 1 << 28
+
+
+def cpu_seconds(attend: Callable[..., object], *operands: torch.Tensor, rotated_bytes: int) -> float:
+    """Over copies of the operands, since a model's other layers push each cache out of the processor's."""
+    copies = min(rotated_bytes // sum(operand.nbytes for operand in operands) + 1, 64)
+    calls = [partial(attend, *map(torch.clone, operands)) for _ in range(copies)]
+    return statistics.median(seconds(calls[turn % copies]) for turn in range(max(copies, 3)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="float32, or float16 on CUDA")
+    parser.add_argument("--rehearse", action="store_true", help="try this script out in small sizes")
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    dtype = getattr(torch, args.dtype or ("float16" if args.device == "cuda" else "float32"))
+    if args.device == "cuda":
+        time = Bench(False, dtype).rotated_seconds
+    else:
+        time = partial(cpu_seconds, rotated_bytes=0 if args.rehearse else ROTATED_CPU_BYTES)
+    print(f"{gllm_ext.device_info(args.device).name}, {dtype}, causal.\n")
+    print("| heads | head size | queries | keys | µs | GFLOPS | cache GB/s | against torch |")
+    print("|---|---|---|---|---|---|---|---|")
+    for heads, key_heads, head_dim in HEADS:
+        for queries, keys in REHEARSAL_SIZES if args.rehearse else SIZES:
+            q = torch.randn(1, heads, queries, head_dim, dtype=dtype, device=args.device)
+            k, v = torch.randn(2, 1, key_heads, keys, head_dim, dtype=dtype, device=args.device)
+            ours = partial(attention, causal=True)
+            theirs = partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=heads > key_heads)
+            torch.testing.assert_close(ours(q, k, v), theirs(q, k, v), rtol=0.02, atol=0.02)
+            own, peer = time(ours, q, k, v), time(theirs, q, k, v)
+            flops = 4 * heads * head_dim * queries * (keys - (queries - 1) / 2)
+            cells = [f"{heads}/{key_heads}", head_dim, queries, keys, f"{own * 1e6:.0f}", f"{flops / own / 1e9:.0f}"]
+            cells += [f"{2 * k.nbytes / own / 1e9:.1f}", f"{peer / own:.2f}x"]
+            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
