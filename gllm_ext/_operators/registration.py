@@ -20,7 +20,7 @@ _are_plain = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, float
 class Operator(Generic[Result]):
     """Defines `torch.ops.gllm_ext.<name>`, and is the cheap way to call it, with all arguments by position.
 
-    Results are contiguous, unless a subclass lays them out, and have the type and device of the first tensor among the arguments.
+    Results have the type and device of the first tensor argument, and are contiguous unless a subclass says otherwise.
 
     - `check(*arguments)` raises for wrong ones, reading no data, and returns the shape of the results.
     - `fill(*arguments, *results)` runs the kernel.

@@ -1,5 +1,8 @@
 #include "cuda/attention/attention.h"
 
+#include <limits>
+#include <stdexcept>
+
 #include "cuda/attention/kernels.h"
 
 namespace gllm::cuda {
@@ -17,6 +20,10 @@ int64_t attention_workspace(const Attention& call, const Queue& queue) {
 }
 
 void attention(const Attention& call, float* workspace, const Queue& queue) {
+  // Kernels count the rows of a sequence in 32 bits.
+  if (call.heads * call.queries > std::numeric_limits<int32_t>::max()) {
+    throw std::length_error("on CUDA a sequence has fewer than 2^31 pairs of head and query");
+  }
   if (is_prompt(call)) return prompt_attention(call, queue);
   decode_attention(call, workspace, queue);
 }
