@@ -44,8 +44,11 @@ target_compile_options(gllm_headers INTERFACE
 add_library(gllm_portable STATIC
   csrc/cpu/linear.cpp
   csrc/cpu/quantize.cpp
+  csrc/cpu/reference/attention.cpp
   csrc/cpu/reference/reference.cpp
-  csrc/cpu/repack.cpp)
+  csrc/cpu/reference/rows.cpp
+  csrc/cpu/repack.cpp
+  csrc/cpu/rows.cpp)
 target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
 
 add_library(gllm_cpu STATIC csrc/cpu/dispatch.cpp)
@@ -53,7 +56,9 @@ target_link_libraries(gllm_cpu PUBLIC gllm_portable)
 
 # Compiles the kernels over csrc/cpu/isa/<header>.h. Further arguments are compiler flags.
 function(gllm_add_kernels target header)
-  add_library(${target} OBJECT ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp)
+  add_library(${target} OBJECT
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/row_table.cpp
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp)
   target_link_libraries(${target} PRIVATE gllm_headers)
   target_compile_definitions(${target} PRIVATE GLLM_ISA_HEADER="cpu/isa/${header}.h")
   target_compile_options(${target} PRIVATE ${ARGN})
@@ -73,10 +78,20 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(GLLM_MODULE)
-  add_library(gllm_bindings STATIC csrc/bindings/arguments.cpp csrc/bindings/catalogue.cpp csrc/bindings/tensor.cpp)
+  add_library(gllm_bindings STATIC
+    csrc/bindings/arguments.cpp
+    csrc/bindings/attention.cpp
+    csrc/bindings/catalogue.cpp
+    csrc/bindings/row_arguments.cpp
+    csrc/bindings/strided.cpp
+    csrc/bindings/tensor.cpp)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
 
-  pybind11_add_module(_native NO_EXTRAS csrc/bindings/cpu_module.cpp)
+  pybind11_add_module(_native NO_EXTRAS
+    csrc/bindings/cpu_attention.cpp
+    csrc/bindings/cpu_calls.cpp
+    csrc/bindings/cpu_module.cpp
+    csrc/bindings/cpu_rows.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
 endif()
 

@@ -18,6 +18,20 @@ class Backend(Protocol):
         self, packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor
     ) -> None: ...
 
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        key_lengths: Tensor | None,
+        causal: bool,
+        scale: float,
+        window: int,
+        softcap: float,
+        out: Tensor,
+    ) -> None: ...
+
     def linear(
         self,
         x: Tensor,
@@ -29,6 +43,29 @@ class Backend(Protocol):
         activation: str | None,
         precision: str,
         out: Tensor,
+    ) -> None: ...
+
+    def elementwise(self, function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None: ...
+
+    def reduce(self, fold: str, a: Tensor, b: Tensor | None, out: Tensor) -> None: ...
+
+    def softmax(self, x: Tensor, out: Tensor) -> None: ...
+
+    def norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        weight_offset: float,
+        is_centered: bool,
+        out: Tensor,
+        sum: Tensor | None,
+    ) -> None: ...
+
+    def rope(
+        self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, interleaved: bool, out: Tensor
     ) -> None: ...
 
 

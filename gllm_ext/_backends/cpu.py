@@ -21,6 +21,21 @@ def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: T
     _native.decode_rows(packed, format, rows, columns, indices, out, get_num_threads())
 
 
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: Tensor,
+) -> None:
+    _native.attention(q, k, v, mask, key_lengths, causal, scale, window, softcap, out, get_num_threads())
+
+
 def linear(
     x: Tensor,
     packed: Tensor,
@@ -33,3 +48,35 @@ def linear(
     out: Tensor,
 ) -> None:
     _native.linear(x, packed, format, rows, columns, bias, activation, precision, out, get_num_threads())
+
+
+def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None:
+    _native.elementwise(function, a, b, factor, out, get_num_threads())
+
+
+def reduce(fold: str, a: Tensor, b: Tensor | None, out: Tensor) -> None:
+    _native.reduce(fold, a, b, out, get_num_threads())
+
+
+def softmax(x: Tensor, out: Tensor) -> None:
+    _native.softmax(x, out, get_num_threads())
+
+
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    is_centered: bool,
+    out: Tensor,
+    sum: Tensor | None,
+) -> None:
+    _native.norm(x, residual, weight, bias, eps, weight_offset, is_centered, out, sum, get_num_threads())
+
+
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, interleaved: bool, out: Tensor
+) -> None:
+    _native.rope(x, cos, sin, positions, offset, interleaved, out, get_num_threads())

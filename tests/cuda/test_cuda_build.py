@@ -10,10 +10,12 @@ import torch
 import gllm_ext
 from emulator import calibration
 from gllm_ext._devices import cuda_targets
+from support.attention import call_each_cuda_kernel
 from support.blocks import FORMATS, random_weight
 from support.cards import EmulatedCard, built_sms, module_path
 from support.gemms import distinct_kernels, gemm_name
 from support.machine_code import demangled
+from support.operators import CASES
 from support.products import TOLERANCES
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "csrc" / "cuda" / "targets.py"))
@@ -82,6 +84,9 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
     target, family = emulated.target, emulated.target.families[0]
     for format in FORMATS:
         emulated.run(launch_all_but_gemms, random_weight(format, 1, 256)[0])
+    for case in CASES.values():
+        emulated.run(case.run, *case.inputs((1, 1, 8)))
+    call_each_cuda_kernel(emulated)
     # The main loops differ between formats only in their decoders, which have no such forms, and in dense or packed.
     for format in ("q4_0", "f16"):
         for gemm in [*distinct_kernels(target, family, format), *distinct_kernels(target, target.families[-1], format)]:
@@ -91,5 +96,7 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
 
     shipped = set(demangled(map(bytes.decode, re.findall(rb"\.entry (\w+)", module_path().read_bytes()))))
     others = {launch.kernel for launch in emulated.gpu.launches if not gemm_name(launch.kernel)}
-    assert len(others) + (emulated.gpu.sm < 80) == sum(not gemm_name(kernel) for kernel in shipped)  # no TF32
+    # TF32's pass and attention's four prompt kernels in bf16 need SM80, and its four in f16 need SM75.
+    unusable = 5 * (emulated.gpu.sm < 80) + 4 * (emulated.gpu.sm < 75)
+    assert len(others) + unusable == sum(not gemm_name(kernel) for kernel in shipped)
     assert calibration.uncalibrated(emulated.gpu.launches) == []
