@@ -20,7 +20,8 @@ _are_plain = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, float
 class Operator(Generic[Result]):
     """Defines `torch.ops.gllm_ext.<name>`, and is the cheap way to call it, with all arguments by position.
 
-    Results are contiguous, and have the type and device of the first tensor among the arguments.
+    There is one result, or two of one shape. They are contiguous, and have the type and device of the first
+    tensor among the arguments.
 
     - `check(*arguments)` raises for wrong ones, reading no data, and returns the shape of the results.
     - `fill(*arguments, *results)` runs the kernel.
@@ -46,7 +47,7 @@ class Operator(Generic[Result]):
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._result_count = len(self._overload._schema.returns)
         for device in ("CPU", "CUDA"):
-            _library.impl(self.name, self._with_defaults(self._run), device)
+            _library.impl(self.name, self._with_defaults(lambda *arguments: self._run(arguments)), device)
         _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)
         torch.library.register_fake(self._overload, self._with_defaults(self._fake), lib=_library)
 
@@ -61,7 +62,7 @@ class Operator(Generic[Result]):
             and not (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
             if out is None:
-                return self._run(*arguments)  # type: ignore[no-any-return]
+                return self._run(arguments)  # type: ignore[no-any-return]
             results = self._checked_out(out, arguments)
             if self._can_write(results, arguments):
                 self._fill(*arguments, *results)
@@ -80,14 +81,14 @@ class Operator(Generic[Result]):
         """The dispatcher leaves off the last arguments if they have their default values."""
         return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
 
-    def _run(self, *arguments: Any) -> Any:
-        first, shape = arguments[self._first], self._check(*arguments)
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        sizes = self._check(*arguments) or [()]  # torch parses separate sizes twice as fast as a shape
+        result = arguments[self._first].new_empty(*sizes)
         if self._result_count == 1:
-            self._fill(*arguments, result := first.new_empty(shape))
+            self._fill(*arguments, result)
             return result
-        results = tuple(first.new_empty(shape) for _ in range(self._result_count))
-        self._fill(*arguments, *results)
-        return results
+        self._fill(*arguments, result, second := torch.empty_like(result))
+        return result, second
 
     def _fake(self, *arguments: Any) -> Any:
         check_devices(arguments)  # One meta tensor among real ones also ends up here.

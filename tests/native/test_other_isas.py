@@ -1,11 +1,11 @@
 """The kernels that this processor cannot run, against the reference."""
 
 import platform
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -16,6 +16,18 @@ HERE = Path(__file__).parent
 OTHER, OTHER_ISA, OLD_MODEL = (
     ("aarch64", "neon", "cortex-a53") if platform.machine() == "x86_64" else ("x86_64", "avx2", "Nehalem")
 )
+
+
+class Check(NamedTuple):
+    program: str
+    simulated_program: str
+    cases: int
+
+
+CHECKS = [
+    Check("check_kernels", "check_simulated_avx512", 24 * len(gllm_ext.formats())),
+    Check("check_rows", "check_simulated_rows", 615),
+]
 
 
 def tool(name):
@@ -38,28 +50,33 @@ def build(name, target, *options):
     return tree / target
 
 
-def assert_all_matched(output, isa):
-    assert re.fullmatch(rf"{isa}: {24 * len(gllm_ext.formats())} cases, 0 mismatches\n", output), output
+def assert_all_matched(output, isa, cases):
+    assert output == f"{isa}: {cases} cases, 0 mismatches\n"
+
+
+@pytest.fixture(scope="module", params=CHECKS, ids=[check.program for check in CHECKS])
+def check(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def under_qemu():
+def under_qemu(check):
     qemu, compiler = tool(f"qemu-{OTHER}"), tool(f"{OTHER}-linux-gnu-g++")
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={OTHER}", f"-DCMAKE_CXX_COMPILER={compiler}"]
-    program = build(f"tests-{OTHER}", "check_kernels", *cross)
+    program = build(f"tests-{OTHER}", check.program, *cross)
     return lambda model: run(qemu, "-L", f"/usr/{OTHER}-linux-gnu", "-cpu", model, program)
 
 
-def test_the_other_architecture_under_qemu(under_qemu):
-    assert_all_matched(under_qemu("max"), OTHER_ISA)
+def test_the_other_architecture_under_qemu(under_qemu, check):
+    assert_all_matched(under_qemu("max"), OTHER_ISA, check.cases)
 
 
 def test_an_older_processor_is_offered_no_tuned_kernels(under_qemu):
     assert under_qemu(OLD_MODEL) == ""
 
 
-def test_avx512_over_simulated_intrinsics():
+def test_avx512_over_simulated_intrinsics(check):
     """qemu has no AVX-512."""
     if not Path("/usr/include/simde/x86/avx512.h").exists():
         pytest.skip("SIMDe is not installed; docs/contributing.md lists what these tests need")
-    assert_all_matched(run(build("tests-simulated", "check_simulated_avx512")), "avx512")
+    assert_all_matched(run(build("tests-simulated", check.simulated_program)), "avx512", check.cases)

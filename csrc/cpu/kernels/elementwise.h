@@ -1,19 +1,12 @@
 // One loop for every elementwise function.
 #pragma once
 
-#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/exponential.h"
 #include "cpu/kernels/row.h"
 
 namespace gllm::cpu::GLLM_ISA {
 
-// As exp_nonpositive, but 2^n comes in two factors, so that results overflow and fade out where they should.
-inline Floats exponential(Floats x) {
-  x = x > 89.0f ? splat(89.0f) : x;
-  x = x < -104.0f ? splat(-104.0f) : x;
-  const Ints n = round_to_int(x * 1.44269504f);
-  const auto power_of_two = [](Ints exponent) { return as<Floats>((as<Words>(exponent) + 127) << 23); };
-  return exp_of_remainder(x, n) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
-}
+inline Floats silu(Floats x) { return x / (1.0f + short_exponential(at_most(89.0f, -x))); }
 
 // Near zero 1 - e^-2x cancels, and Taylor's series takes over.
 inline Floats hyperbolic_tangent(Floats x) {
@@ -27,7 +20,7 @@ template <Function F>
 inline Floats evaluate(Floats factor, Floats a, Floats b) {
   if constexpr (F == Function::scale) return factor * a;
   if constexpr (F == Function::relu) return activate(Activation::relu, a);
-  if constexpr (F == Function::silu) return activate(Activation::silu, a);
+  if constexpr (F == Function::silu) return silu(a);
   if constexpr (F == Function::gelu) return activate(Activation::gelu, a);
   if constexpr (F == Function::gelu_tanh) return activate(Activation::gelu_tanh, a);
   if constexpr (F == Function::tanh) return hyperbolic_tangent(a);
@@ -36,7 +29,7 @@ inline Floats evaluate(Floats factor, Floats a, Floats b) {
   if constexpr (F == Function::subtract) return a - b;
   if constexpr (F == Function::multiply) return a * b;
   if constexpr (F == Function::axpy) return fma(factor, a, b);
-  if constexpr (F == Function::swiglu) return activate(Activation::silu, a) * b;
+  if constexpr (F == Function::swiglu) return silu(a) * b;
 }
 
 template <Function F, Real Type>

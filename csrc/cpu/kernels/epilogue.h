@@ -15,18 +15,13 @@ inline Floats polynomial(Floats x, float constant, Rest... rest) {
   }
 }
 
-// e^x / 2^n, where n is the integer nearest to x / ln(2).
-inline Floats exp_of_remainder(Floats x, Ints n) {
-  // ln(2) in two parts, the first short enough for its product with n to be exact.
-  const Floats r = fma(to_float(n), splat(2.12194440e-4f), fma(to_float(n), splat(-0.693359375f), x));
-  return polynomial(r, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
-}
-
-// e^x for x <= 0. Results below e^-87 are zero.
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Results below e^-87 are zero.
 inline Floats exp_nonpositive(Floats x) {
   const Ints n = round_to_int(x * 1.44269504f);
-  const Floats power = exp_of_remainder(x, n) * as<Floats>((as<Words>(n) + 127) << 23);
-  return x < -87.0f ? Floats{} : power;
+  // ln(2) in two parts, the first short enough for its product with n to be exact.
+  const Floats r = fma(to_float(n), splat(2.12194440e-4f), fma(to_float(n), splat(-0.693359375f), x));
+  const Floats series = polynomial(r, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
+  return x < -87.0f ? Floats{} : series * as<Floats>((as<Words>(n) + 127) << 23);
 }
 
 inline Floats magnitude(Floats x) { return as<Floats>(as<Words>(x) & 0x7fffffff); }

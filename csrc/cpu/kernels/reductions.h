@@ -2,7 +2,7 @@
 // in the cache.
 #pragma once
 
-#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/exponential.h"
 #include "cpu/kernels/row.h"
 
 namespace gllm::cpu::GLLM_ISA {
@@ -28,19 +28,23 @@ inline void reduce(const Reduce& call) {
 
 template <Real Type>
 [[gnu::flatten]] void softmax_rows(const Softmax& call) {
-  constexpr bool kKeepsWeights = Type == Real::f32;  // A narrower `out` would round them twice.
+  // Weights wait here for their total. Those of a longer row's other columns are computed twice.
+  constexpr int kKept = 8192;
+  alignas(Floats) float kept[kKept];
   for (int64_t row = 0; row < call.rows; ++row) {
     const Row<Type> x(call.x, row), out(call.out, row);
     const float largest = fold<Max>(call.columns, [&](Span span) { return x[span]; });
     const float shift = largest == Max::kIdentity ? 0 : largest;
-    const auto weight = [&](Span span) { return exp_nonpositive(x[span] - shift); };
+    const auto weight = [&](Span span) { return short_exponential(x[span] - shift); };
     const float total = fold<Sum>(call.columns, [&](Span span) {
       const Floats weights = weight(span);
-      if (kKeepsWeights) out.set(span, weights);
+      if (span.first < kKept) store(kept + span.first, weights);
       return weights;
     });
     const float scale = total == 0 ? 0 : 1 / total;
-    for_each_span(call.columns, [&](Span span) { out.set(span, (kKeepsWeights ? out[span] : weight(span)) * scale); });
+    for_each_span(call.columns, [&](Span span) {
+      out.set(span, (span.first < kKept ? load<Floats>(kept + span.first) : weight(span)) * scale);
+    });
   }
 }
 

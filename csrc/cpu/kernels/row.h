@@ -48,6 +48,7 @@ inline void with_type(Real type, Body body) {
 template <class Body>
 inline void for_each_span(int64_t columns, Body body) {
   int64_t first = 0;
+#pragma GCC unroll 2
   for (; first + kLanes <= columns; first += kLanes) body(Span{first});
   if (first < columns) body(Span{first, columns - first});
 }
@@ -74,9 +75,10 @@ struct Sum {
 struct Max {
   static constexpr float kIdentity = -__builtin_inff();
 
-  template <class T>
-  static T combine(T a, T b) {
-    return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression): it finds NaN
+  // Both keep NaN, which is the one value that differs from itself. A lane with all bits set is one.
+  static double combine(double a, double b) { return b > a || __builtin_isnan(b) ? b : a; }
+  static Floats combine(Floats a, Floats b) {
+    return as<Floats>(as<Ints>(b > a ? b : a) | (b != b));  // NOLINT(misc-redundant-expression)
   }
 };
 
