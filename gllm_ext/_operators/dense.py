@@ -84,7 +84,7 @@ def _formula(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None =
 
 gemv = Operator("gemv(Tensor a, Tensor x) -> Tensor", _check_gemv, _gemv, torch.matmul)
 gemm = Operator("gemm(Tensor a, Tensor b) -> Tensor", _check_product, _gemm, torch.matmul)
-gemm_bt = Operator(
+gemm_bt = Operator[Tensor](
     "gemm_bt(Tensor a, Tensor b) -> Tensor",
     lambda a, b: _check_product(a, b, inner_axis=1),
     lambda a, b, out: _gemm(a, b.T, out),

@@ -61,8 +61,8 @@ def _gelu(x: Tensor, approximate: str, out: Tensor) -> None:
 vec_add = _binary("vec_add", "add", torch.add)
 vec_sub = _binary("vec_sub", "subtract", torch.sub)
 vec_mul = _binary("vec_mul", "multiply", torch.mul)
-vec_scale = Operator("vec_scale(Tensor x, float s) -> Tensor", _check_scale, _scale, torch.mul, in_place=[0])
-vec_axpy = Operator(
+vec_scale = Operator[Tensor]("vec_scale(Tensor x, float s) -> Tensor", _check_scale, _scale, torch.mul, in_place=[0])
+vec_axpy = Operator[Tensor](
     "vec_axpy(float a, Tensor x, Tensor y) -> Tensor", _check_axpy, _axpy, lambda a, x, y: a * x + y, in_place=[1, 2]
 )
 silu = _unary("silu", F.silu)

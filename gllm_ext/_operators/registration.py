@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _is_alias_of
+from torch._C import _any_requires_grad, _is_alias_of  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from gllm_ext._library import is_unobserved
@@ -82,7 +82,7 @@ class Operator(Generic[Result]):
         return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
 
     def _run(self, arguments: Sequence[Any]) -> Any:
-        sizes = self._check(*arguments) or [()]  # torch parses separate sizes twice as fast as a shape
+        sizes: Any = self._check(*arguments) or [()]  # torch parses separate sizes twice as fast as a shape
         result = arguments[self._first].new_empty(*sizes)
         if self._result_count == 1:
             self._fill(*arguments, result)

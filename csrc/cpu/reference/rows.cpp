@@ -71,7 +71,7 @@ void elementwise(const Elementwise& call) {
 }
 
 void reduce(const Reduce& call) {
-  const Rows& other = call.fold == Fold::sum_squares ? call.a : call.b;
+  const Rows other = call.fold == Fold::sum_squares ? call.a : call.fold == Fold::dot ? call.b : Rows{};
   for (int64_t row = 0; row < call.rows; ++row) {
     const auto term = [&](int64_t i) { return get(call.a, row, i) * get(other, row, i, 1); };
     set(call.out, row, 0, call.fold == Fold::max ? max_of(call.a, row, call.columns) : sum_of(call.columns, term));
