@@ -1,5 +1,6 @@
 // The scalar ground truth of the row operators, in double.
 #include <cmath>
+#include <limits>
 
 #include "cpu/reference/reference.h"
 #include "cpu/row_kernels.h"
@@ -7,6 +8,8 @@
 
 namespace gllm::cpu::reference {
 namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // An operand that is absent reads as `absent`.
 double get(const Rows& array, int64_t row, int64_t column, double absent = 0) {
@@ -25,7 +28,7 @@ double sum_of(int64_t count, Term term) {
 }
 
 double max_of(const Rows& array, int64_t row, int64_t columns) {
-  double largest = -INFINITY;
+  double largest = -kInfinity;
   for (int64_t i = 0; i < columns; ++i) {
     if (const double x = get(array, row, i); x > largest || std::isnan(x)) largest = x;
   }
@@ -83,7 +86,7 @@ void softmax(const Softmax& call) {
     const double largest = max_of(call.x, row, call.columns);
     const auto weight = [&](int64_t i) { return std::exp(get(call.x, row, i) - largest); };
     const double total = sum_of(call.columns, weight);
-    for (int64_t i = 0; i < call.columns; ++i) set(call.out, row, i, largest == -INFINITY ? 0 : weight(i) / total);
+    for (int64_t i = 0; i < call.columns; ++i) set(call.out, row, i, largest == -kInfinity ? 0 : weight(i) / total);
   }
 }
 
