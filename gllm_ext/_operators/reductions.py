@@ -39,7 +39,7 @@ def _softmax_formula(x: Tensor) -> Tensor:
     return x.masked_fill(is_hidden, 0).softmax(-1).masked_fill(is_hidden, 0)
 
 
-vec_dot = Operator("vec_dot(Tensor a, Tensor b) -> Tensor", _check_dot, _dot, lambda a, b: (a * b).sum(-1))
+vec_dot = Operator[Tensor]("vec_dot(Tensor a, Tensor b) -> Tensor", _check_dot, _dot, lambda a, b: (a * b).sum(-1))
 vec_sum = _reduction("sum", lambda x: x.sum(-1))
 vec_max = _reduction("max", _max_formula)
 vec_sum_squares = _reduction("sum_squares", lambda x: x.square().sum(-1))
