@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _is_alias_of
+from torch._C import _any_requires_grad, _is_alias_of  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from gllm_ext._library import is_unobserved
@@ -20,7 +20,8 @@ _are_plain = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, float
 class Operator(Generic[Result]):
     """Defines `torch.ops.gllm_ext.<name>`, and is the cheap way to call it, with all arguments by position.
 
-    Results have the type and device of the first tensor argument, and are contiguous unless a subclass says otherwise.
+    There is one result, or two of one shape. They have the type and device of the first tensor among the arguments, and
+    are contiguous unless a subclass says otherwise.
 
     - `check(*arguments)` raises for wrong ones, reading no data, and returns the shape of the results.
     - `fill(*arguments, *results)` runs the kernel.
@@ -46,7 +47,7 @@ class Operator(Generic[Result]):
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._result_count = len(self._overload._schema.returns)
         for device in ("CPU", "CUDA"):
-            _library.impl(self.name, self._with_defaults(self._run), device)
+            _library.impl(self.name, self._with_defaults(lambda *arguments: self._run(arguments)), device)
         _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)
         torch.library.register_fake(self._overload, self._with_defaults(self._fake), lib=_library)
 
@@ -61,7 +62,7 @@ class Operator(Generic[Result]):
             and not (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
             if out is None:
-                return self._run(*arguments)  # type: ignore[no-any-return]
+                return self._run(arguments)  # type: ignore[no-any-return]
             results = self._checked_out(out, arguments)
             if self._can_write(results, arguments):
                 self._fill(*arguments, *results)
@@ -77,7 +78,7 @@ class Operator(Generic[Result]):
         return out
 
     def _new_result(self, first: Tensor, shape: Sequence[int]) -> Tensor:
-        return first.new_empty(shape)
+        return first.new_empty(*shape) if shape else first.new_empty(())  # torch parses separate sizes twice as fast
 
     def _suits_kernel(self, result: Tensor) -> bool:
         return result.is_contiguous()
@@ -86,14 +87,13 @@ class Operator(Generic[Result]):
         """The dispatcher leaves off the last arguments if they have their default values."""
         return lambda *arguments: function(*arguments, *self._defaults[len(arguments) :])
 
-    def _run(self, *arguments: Any) -> Any:
-        first, shape = arguments[self._first], self._check(*arguments)
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        result = self._new_result(arguments[self._first], self._check(*arguments))
         if self._result_count == 1:
-            self._fill(*arguments, result := self._new_result(first, shape))
+            self._fill(*arguments, result)
             return result
-        results = tuple(self._new_result(first, shape) for _ in range(self._result_count))
-        self._fill(*arguments, *results)
-        return results
+        self._fill(*arguments, result, second := torch.empty_like(result))
+        return result, second
 
     def _fake(self, *arguments: Any) -> Any:
         check_devices(arguments)  # One meta tensor among real ones also ends up here.
