@@ -42,6 +42,8 @@ target_compile_options(gllm_headers INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;$<$<BOOL:${GLLM_WERROR}>:-Werror>>")
 
 add_library(gllm_portable STATIC
+  csrc/cpu/attention/attention.cpp
+  csrc/cpu/block.cpp
   csrc/cpu/linear.cpp
   csrc/cpu/quantize.cpp
   csrc/cpu/reference/attention.cpp
@@ -57,6 +59,7 @@ target_link_libraries(gllm_cpu PUBLIC gllm_portable)
 # Compiles the kernels over csrc/cpu/isa/<header>.h. Further arguments are compiler flags.
 function(gllm_add_kernels target header)
   add_library(${target} OBJECT
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/attention/table.cpp
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/row_table.cpp
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp)
   target_link_libraries(${target} PRIVATE gllm_headers)
@@ -88,6 +91,7 @@ if(GLLM_MODULE)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
 
   pybind11_add_module(_native NO_EXTRAS
+    csrc/bindings/block.cpp
     csrc/bindings/cpu_attention.cpp
     csrc/bindings/cpu_calls.cpp
     csrc/bindings/cpu_module.cpp

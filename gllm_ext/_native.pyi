@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 from torch import Tensor
 
 def formats() -> list[tuple[str, int, int, int, int, bool]]: ...
@@ -84,3 +86,27 @@ def gemv_shape(
     format: str, type: str, tokens: int, rows: int, columns: int, sm: int, sm_count: int, /
 ) -> tuple[int, int, int, int]: ...
 def decoding_instructions(format: str, /) -> float: ...
+
+TILE_ROWS: int
+_Layer = tuple[Tensor, str, tuple[int, int], Tensor | None, str]
+
+def run_block(
+    x: Tensor,
+    qkv: Sequence[_Layer],
+    output: _Layer,
+    gate_up: Sequence[_Layer],
+    down: _Layer,
+    norms: Sequence[tuple[Tensor, float] | None],
+    weight_offset: float,
+    activation: str,
+    cos: Tensor,
+    sin: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    out: Tensor,
+    threads: int,
+    /,
+) -> None: ...

@@ -4,6 +4,7 @@
 
 #include "bindings/attention.h"
 #include "bindings/cpu_calls.h"
+#include "cpu/attention/attention.h"
 #include "cpu/reference/attention.h"
 
 namespace py = pybind11;
@@ -27,8 +28,13 @@ void attention(py::handle q, py::handle k, py::handle v, py::handle mask, py::ha
   check_key_lengths(call);
   threads = check_threads(threads);
   if (call.out.data == nullptr) return;
+  const cpu::Isa* isa = current_isa();
   const py::gil_scoped_release release;
-  cpu::reference::attention(call, threads);
+  if (isa != nullptr) {
+    cpu::attention(*isa, call, threads);
+  } else {
+    cpu::reference::attention(call, threads);
+  }
 }
 
 }  // namespace

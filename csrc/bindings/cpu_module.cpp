@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bindings/arguments.h"
+#include "bindings/block.h"
 #include "bindings/catalogue.h"
 #include "bindings/cpu_attention.h"
 #include "bindings/cpu_calls.h"
@@ -141,6 +142,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("quantize", quantize);
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
+  define_block(module);
   define_row_functions(module);
   define_catalogue(module);
   define_cpu_attention(module);

@@ -65,13 +65,16 @@ struct Epilogue {
   int64_t tokens;
   int64_t first_row;
   int64_t rows;
+  bool scales_y;  // multiplies what y holds by the result
 };
 
+struct AttentionKernels;
 struct RowKernels;
 
 struct Isa {
   const char* name;
   const RowKernels* rows;
+  const AttentionKernels* attention;
   void (*finish)(const Epilogue&);
   Kernels exact[kFormatCount];
   Kernels int8[kFormatCount];

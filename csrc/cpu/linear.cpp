@@ -10,7 +10,9 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
+#include <vector>
 
 #include "cpu/threads.h"
 #include "gllm/real.h"
@@ -35,7 +37,7 @@ const Multipliers& multipliers_for(const Kernels& kernels, int64_t tokens) {
 // One pass over the weights, for at most kPassTokens tokens.
 class Pass {
  public:
-  Pass(const Isa& isa, const Linear& call, int64_t first_token, int64_t tokens, int threads)
+  Pass(const Isa& isa, const Linear& call, int64_t first_token, int64_t tokens, bool scales_y, int threads)
       : isa_(isa),
         call_(call),
         kernels_(kernels_for(isa, call)),
@@ -48,42 +50,55 @@ class Pass {
         tile_bytes_(layout_.tile_bytes(call.weight.columns)),
         strips_(ceil_div(tiles_, multipliers_.tiles)),
         band_strips_(std::clamp<int64_t>(strips_ / (kBandsPerThread * threads), 1, kBandStrips)),
-        threads_(threads_for(tokens * call.weight.rows * call.weight.columns, threads)),
+        scales_y_(scales_y),
         is_streamed_(tokens <= kernels_.max_streamed_tokens) {}
 
-  void run() const {
-    const auto workspace =
-        std::make_unique_for_overwrite<uint8_t[]>(kCacheLine + activation_bytes() + threads_ * scratch_bytes());
-    uint8_t* activations = workspace.get() + -reinterpret_cast<uintptr_t>(workspace.get()) % kCacheLine;
-    const bool is_one_batch = tokens_ <= multipliers_.max_tokens;
-    if (is_one_batch) prepare_batch(0, activations);  // quicker than a barrier
-#pragma omp parallel num_threads(threads_) if (threads_ > 1)
-    {
-      uint8_t* scratch = activations + activation_bytes() + omp_get_thread_num() * scratch_bytes();
-      auto* sums = reinterpret_cast<float*>(scratch);
-      if (!is_one_batch) {
-#pragma omp for schedule(static)
-        for (int64_t token = 0; token < tokens_; token += multipliers_.max_tokens) prepare_batch(token, activations);
+  int64_t activation_bytes() const { return round_up(tokens_ * steps_ * kernels_.activation_step_bytes, kCacheLine); }
+  int64_t scratch_bytes() const { return sums_bytes() + (is_streamed_ ? 0 : band_strips_ * panel_bytes()); }
+  bool is_one_batch() const { return tokens_ <= multipliers_.max_tokens; }
+
+  bool reads_activations_as(const Pass& other) const {
+    return kernels_.prepare == other.kernels_.prepare && is_streamed_ == other.is_streamed_ &&
+           multipliers_.max_tokens == other.multipliers_.max_tokens;
+  }
+
+  void prepare_batch(int64_t first, uint8_t* activations) const {
+    const int64_t columns = call_.weight.columns;
+    const int count = batch_tokens(first);
+    for (int64_t token = 0; token < count; ++token) {
+      for (int64_t step = 0; step < steps_; step += kChunkSteps) {
+        const int64_t element = (first_token_ + first + token) * columns + step * kStep;
+        kernels_.prepare(static_cast<const uint8_t*>(call_.x) + element * size_of(call_.type), call_.type,
+                         std::min(kChunkColumns, columns - step * kStep),
+                         activations + activation_offset(step, first) + token * kernels_.activation_step_bytes, count);
       }
-      if (is_streamed_) {
-        // Long runs keep each thread on the same streams of addresses, and the short last ones even out the finish.
+    }
+  }
+
+  // All threads of a team call these two. Only the first ends with a barrier.
+  void prepare(uint8_t* activations) const {
+#pragma omp for schedule(static)
+    for (int64_t token = 0; token < tokens_; token += multipliers_.max_tokens) prepare_batch(token, activations);
+  }
+
+  void multiply(const uint8_t* activations, uint8_t* scratch) const {
+    auto* sums = reinterpret_cast<float*>(scratch);
+    if (is_streamed_) {
+      // Long runs keep each thread on the same streams of addresses, and the short last ones even out the finish.
 #pragma omp for schedule(guided) nowait
-        for (int64_t strip = 0; strip < strips_; ++strip) stream_strip(strip, activations, sums);
-      } else {
+      for (int64_t strip = 0; strip < strips_; ++strip) stream_strip(strip, activations, sums);
+    } else {
 #pragma omp for schedule(dynamic) nowait
-        for (int64_t strip = 0; strip < strips_; strip += band_strips_) {
-          multiply_band(strip, std::min(band_strips_, strips_ - strip), activations, sums, scratch + sums_bytes());
-        }
+      for (int64_t strip = 0; strip < strips_; strip += band_strips_) {
+        multiply_band(strip, std::min(band_strips_, strips_ - strip), activations, sums, scratch + sums_bytes());
       }
     }
   }
 
  private:
-  int64_t activation_bytes() const { return round_up(tokens_ * steps_ * kernels_.activation_step_bytes, kCacheLine); }
   int64_t tile_sums() const { return tokens_ * kTileRows; }
   int64_t sums_bytes() const { return band_strips_ * multipliers_.tiles * tile_sums() * int64_t{sizeof(float)}; }
   int64_t panel_bytes() const { return int64_t{kChunkSteps} * kernels_.panel_step_bytes; }
-  int64_t scratch_bytes() const { return sums_bytes() + (is_streamed_ ? 0 : band_strips_ * panel_bytes()); }
 
   int batch_tokens(int64_t token) const {
     return static_cast<int>(std::min<int64_t>(multipliers_.max_tokens, tokens_ - token));
@@ -102,22 +117,10 @@ class Pass {
     return second < tiles_ ? (second - tile) * tile_bytes_ : 0;
   }
 
-  void prepare_batch(int64_t first, uint8_t* activations) const {
-    const int64_t columns = call_.weight.columns;
-    const int count = batch_tokens(first);
-    for (int64_t token = 0; token < count; ++token) {
-      for (int64_t step = 0; step < steps_; step += kChunkSteps) {
-        const int64_t element = (first_token_ + first + token) * columns + step * kStep;
-        kernels_.prepare(static_cast<const uint8_t*>(call_.x) + element * size_of(call_.type), call_.type,
-                         std::min(kChunkColumns, columns - step * kStep),
-                         activations + activation_offset(step, first) + token * kernels_.activation_step_bytes, count);
-      }
-    }
-  }
-
   void finish(int64_t tile, int64_t tiles, const float* sums) const {
     const int64_t row = tile * kTileRows;
-    isa_.finish({&call_, sums, first_token_, tokens_, row, std::min(tiles * kTileRows, call_.weight.rows - row)});
+    isa_.finish(
+        {&call_, sums, first_token_, tokens_, row, std::min(tiles * kTileRows, call_.weight.rows - row), scales_y_});
   }
 
   // The two tiles lie half a matrix apart, which makes two long streams. One alone does not fill a core's bandwidth.
@@ -172,19 +175,64 @@ class Pass {
   int64_t tile_bytes_;
   int64_t strips_;
   int64_t band_strips_;
-  int threads_;
+  bool scales_y_;
   bool is_streamed_;
 };
 
+// Passes over the same tokens, in one parallel region.
+void run_together(std::span<const Pass> passes, bool is_gated, int threads) {
+  const auto shares = [&](size_t i) { return i > 0 && passes[i].reads_activations_as(passes[i - 1]); };
+  std::vector<int64_t> offsets(passes.size());
+  int64_t activation_bytes = 0;
+  int64_t scratch_bytes = 0;
+  for (size_t i = 0; i < passes.size(); ++i) {
+    offsets[i] = shares(i) ? offsets[i - 1] : activation_bytes;
+    activation_bytes = offsets[i] + passes[i].activation_bytes();
+    scratch_bytes = std::max(scratch_bytes, passes[i].scratch_bytes());
+  }
+  const auto workspace =
+      std::make_unique_for_overwrite<uint8_t[]>(kCacheLine + activation_bytes + threads * scratch_bytes);
+  uint8_t* activations = workspace.get() + -reinterpret_cast<uintptr_t>(workspace.get()) % kCacheLine;
+
+  for (size_t i = 0; i < passes.size(); ++i) {
+    if (!shares(i) && passes[i].is_one_batch())
+      passes[i].prepare_batch(0, activations + offsets[i]);  // quicker than a barrier
+  }
+#pragma omp parallel num_threads(threads) if (threads > 1)
+  for (size_t i = 0; i < passes.size(); ++i) {
+    if (!shares(i) && !passes[i].is_one_batch()) passes[i].prepare(activations + offsets[i]);
+    if (is_gated && i > 0) {
+#pragma omp barrier
+    }
+    passes[i].multiply(activations + offsets[i], activations + activation_bytes + omp_get_thread_num() * scratch_bytes);
+  }
+}
+
+void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threads) {
+  const int64_t total = calls[0].tokens;
+  if (total == 0) return;
+  int64_t weights = 0;
+  for (const Linear& call : calls) weights += call.weight.rows * call.weight.columns;
+  // Equal passes, so that none is left with too few tokens to pay for its panels.
+  const int64_t most = ceil_div(total, ceil_div(total, kPassTokens));
+  for (int64_t first = 0; first < total; first += most) {
+    const int64_t tokens = std::min(most, total - first);
+    std::vector<Pass> passes;
+    passes.reserve(calls.size());
+    for (const Linear& call : calls)
+      passes.emplace_back(isa, call, first, tokens, is_gated && !passes.empty(), threads);
+    run_together(passes, is_gated, threads_for(tokens * weights, threads));
+  }
+}
+
 }  // namespace
 
-void linear(const Isa& isa, const Linear& call, int threads) {
-  if (call.tokens == 0) return;
-  // Equal passes, so that none is left with too few tokens to pay for its panels.
-  const int64_t tokens = ceil_div(call.tokens, ceil_div(call.tokens, kPassTokens));
-  for (int64_t first = 0; first < call.tokens; first += tokens) {
-    Pass(isa, call, first, std::min(tokens, call.tokens - first), threads).run();
-  }
+void linear(const Isa& isa, const Linear& call, int threads) { run(isa, {&call, 1}, false, threads); }
+
+void linears(const Isa& isa, std::span<const Linear> calls, int threads) { run(isa, calls, false, threads); }
+
+void gated_linear(const Isa& isa, const Linear& gate, const Linear& up, int threads) {
+  run(isa, std::array{gate, up}, true, threads);
 }
 
 }  // namespace gllm::cpu

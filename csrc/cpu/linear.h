@@ -1,10 +1,18 @@
 #pragma once
 
+#include <span>
+
 #include "cpu/isa.h"
 
 namespace gllm::cpu {
 
 // Allocates a workspace whose size does not grow past a few hundred tokens.
 void linear(const Isa& isa, const Linear& call, int threads);
+
+// Of one x. It is rounded once for neighbours whose kernels read it alike, and no thread waits between the products.
+void linears(const Isa& isa, std::span<const Linear> calls, int threads);
+
+// Of one x and into one y, which becomes the first result times the second.
+void gated_linear(const Isa& isa, const Linear& gate, const Linear& up, int threads);
 
 }  // namespace gllm::cpu

@@ -5,15 +5,9 @@
 #include <random>
 #include <vector>
 
-#include "cpu/dispatch.h"
 #include "cpu/rows.h"
+#include "each_isa.h"
 #include "gllm/real.h"
-
-#ifdef GLLM_SIMULATED_AVX512
-namespace gllm::cpu::avx512 {
-extern const Isa kIsa;
-}
-#endif
 
 namespace {
 
@@ -120,12 +114,4 @@ int count_mismatches(const cpu::Isa& isa) {
 
 }  // namespace
 
-int main() {
-  int mismatches = 0;
-#ifdef GLLM_SIMULATED_AVX512
-  mismatches += count_mismatches(cpu::avx512::kIsa);
-#else
-  for (const auto& [isa, is_supported] : cpu::built_isas()) mismatches += is_supported ? count_mismatches(*isa) : 0;
-#endif
-  return mismatches == 0 ? 0 : 1;
-}
+int main() { return check_each_isa(count_mismatches); }

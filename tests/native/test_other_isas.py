@@ -20,13 +20,13 @@ OTHER, OTHER_ISA, OLD_MODEL = (
 
 class Check(NamedTuple):
     program: str
-    simulated_program: str
     cases: int
 
 
 CHECKS = [
-    Check("check_kernels", "check_simulated_avx512", 24 * len(gllm_ext.formats())),
-    Check("check_rows", "check_simulated_rows", 615),
+    Check("check_kernels", 24 * len(gllm_ext.formats())),
+    Check("check_attention", 36),
+    Check("check_rows", 615),
 ]
 
 
@@ -79,4 +79,4 @@ def test_avx512_over_simulated_intrinsics(check):
     """qemu has no AVX-512."""
     if not Path("/usr/include/simde/x86/avx512.h").exists():
         pytest.skip("SIMDe is not installed; docs/contributing.md lists what these tests need")
-    assert_all_matched(run(build("tests-simulated", check.simulated_program)), "avx512", check.cases)
+    assert_all_matched(run(build("tests-simulated", f"{check.program}_simulated")), "avx512", check.cases)

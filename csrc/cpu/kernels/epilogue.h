@@ -60,7 +60,7 @@ inline Floats activate(Activation activation, Floats x) {
   constexpr int kTokensAhead = 8;
   const Linear call = *epilogue.call;
   const int size = element_bytes(call.type);
-  const auto [_, sums, first_token, tokens, first_row, rows] = epilogue;
+  const auto [_, sums, first_token, tokens, first_row, rows, scales_y] = epilogue;
   for (int64_t token = 0; token < tokens; ++token) {
     const int64_t first = (first_token + token) * call.weight.rows + first_row;
     // Tokens' outputs lie too far apart for the hardware to see the pattern.
@@ -71,7 +71,9 @@ inline Floats activate(Activation activation, Floats x) {
     for (int64_t row = 0; row < rows; row += kLanes) {
       auto sum = load<Floats>(sums + (row / kTileRows * tokens + token) * kTileRows + row % kTileRows);
       if (call.bias != nullptr) sum += load_reals(call.bias, call.bias_type, first_row + row, rows - row);
-      store_reals(call.y, call.type, first + row, rows - row, activate(call.activation, sum));
+      sum = activate(call.activation, sum);
+      if (scales_y) sum *= load_reals(call.y, call.type, first + row, rows - row);
+      store_reals(call.y, call.type, first + row, rows - row, sum);
     }
   }
 }

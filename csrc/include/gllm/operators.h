@@ -68,12 +68,12 @@ struct Softmax {
 
 // out = normalized(x + residual) * (weight + weight_offset) + bias. `out` and `sum` may be `x` or `residual` itself.
 struct Norm {
-  Rows x;
-  Rows residual;  // optional
-  Rows sum;       // with a residual: gets x + residual, which is normalized as it was rounded to this type
-  Rows weight;    // optional; one row
-  Rows bias;      // optional; one row
-  Rows out;
+  Rows x = {};
+  Rows residual = {};  // optional
+  Rows sum = {};       // with a residual: gets x + residual, which is normalized as it was rounded to this type
+  Rows weight = {};    // optional; one row
+  Rows bias = {};      // optional; one row
+  Rows out = {};
   int64_t rows = 0;
   int64_t columns = 0;
   float eps = 0;
@@ -83,10 +83,10 @@ struct Norm {
 
 // Rotates the first rotary_dim elements of each head, and copies the rest. `out` may be `x` itself.
 struct Rope {
-  Heads x;
-  Heads out;
-  Rows cos;  // rotary_dim / 2 for each position; absent if that is 0
-  Rows sin;
+  Heads x = {};
+  Heads out = {};
+  Rows cos = {};  // rotary_dim / 2 for each position; absent if that is 0
+  Rows sin = {};
   const int64_t* positions = nullptr;  // [batch][token]; without it, first_position + token
   int64_t position_batch_stride = 0;
   int64_t first_position = 0;
@@ -112,11 +112,11 @@ struct Mask {
 // softmax(cap(scale * q k^T) + mask) v. A hidden key has no effect, whatever it holds, and a query that sees no key
 // gives zeros. With `length` keys filled, query i stands at position length - queries + i.
 struct Attention {
-  Heads q;
-  Heads k;
-  Heads v;  // in the type of k
-  Heads out;
-  Mask mask;                             // optional
+  Heads q = {};
+  Heads k = {};
+  Heads v = {};  // in the type of k
+  Heads out = {};
+  Mask mask = {};                        // optional
   const int64_t* key_lengths = nullptr;  // one for each batch, from 0 to `keys`; without it all are filled
   int64_t batch = 0;
   int64_t heads = 0;

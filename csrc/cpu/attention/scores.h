@@ -1,0 +1,85 @@
+// What both of attention's kernels do to scores: which keys a row sees, and the soft cap.
+#pragma once
+
+#include "cpu/attention/task.h"
+#include "cpu/kernels/elementwise.h"
+
+namespace gllm::cpu::GLLM_ISA {
+
+inline constexpr float kHidden = -__builtin_inff();
+// Where a running maximum starts. It is finite, so that subtracting it from a hidden score gives no NaN.
+inline constexpr float kLowest = -__FLT_MAX__;
+
+inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+// A NaN score is left out here, and reaches the result through its exponential.
+inline Floats raise(Floats maximum, Floats scores) { return scores > maximum ? scores : maximum; }
+
+inline int64_t offset_in(const Heads& heads, int64_t batch, int64_t head, int64_t token) {
+  return batch * heads.batch_stride + head * heads.head_stride + token * heads.token_stride;
+}
+
+inline Floats soft_cap(Floats scores, float cap) { return cap * hyperbolic_tangent(scores / cap); }
+
+// One row of a task.
+class Query {
+ public:
+  enum class Sight : uint8_t { none, some, all };
+
+  Query() = default;
+  Query(const Attention& call, const AttentionTask& task, int64_t index) : mask_(&call.mask) {
+    const int64_t group = call.heads / call.key_heads;
+    const int64_t query = (task.first_row + index) / group;
+    const int64_t head = task.key_head * group + (task.first_row + index) % group;
+    const int64_t position = task.length - call.queries + query;
+    in_q = offset_in(call.q, task.batch, head, query);
+    in_out = offset_in(call.out, task.batch, head, query);
+    first_key = call.window > 0 && position >= call.window ? position - call.window + 1 : 0;
+    end_key = call.is_causal ? position + 1 : task.length;
+    in_mask_ = task.batch * mask_->batch_stride + head * mask_->head_stride + query * mask_->query_stride;
+  }
+
+  // Of the keys from `first` to `end`. With `all`, their scores need no change.
+  Sight sight(int64_t first, int64_t end) const {
+    if (first >= end_key || end <= first_key) return Sight::none;
+    const Sight by_position = first >= first_key && end <= end_key ? Sight::all : Sight::some;
+    if (mask_->data == nullptr) return by_position;
+    if (mask_->type != Real::none || mask_->key_stride != 1) return Sight::some;
+    const auto* flags = static_cast<const uint8_t*>(mask_->data) + in_mask_ + first;
+    int seen = 0;
+    for (int64_t i = 0; i < end - first; ++i) seen += flags[i] != 0;
+    return seen == 0 ? Sight::none : seen == end - first ? by_position : Sight::some;
+  }
+
+  // The scores of the keys from `first` to `end` lie `stride` apart.
+  void apply_masks(int64_t first, int64_t end, float* scores, int stride) const {
+    const int64_t count = end - first;
+    const int64_t from = smaller(larger(first_key - first, 0), count);
+    const int64_t to = larger(smaller(end_key - first, count), from);
+    for (int64_t i = 0; i < from; ++i) scores[i * stride] = kHidden;
+    for (int64_t i = to; i < count; ++i) scores[i * stride] = kHidden;
+    if (mask_->data == nullptr) return;
+    for (int64_t i = from; i < to; ++i) {
+      const float addend = mask_at(first + i);
+      scores[i * stride] = addend == kHidden ? kHidden : scores[i * stride] + addend;
+    }
+  }
+
+  int64_t in_q = 0;
+  int64_t in_out = 0;
+  int64_t first_key = 0;
+  int64_t end_key = 0;
+
+ private:
+  float mask_at(int64_t key) const {
+    const int64_t index = in_mask_ + key * mask_->key_stride;
+    if (mask_->type == Real::none) return static_cast<const uint8_t*>(mask_->data)[index] != 0 ? 0 : kHidden;
+    if (mask_->type == Real::f32) return static_cast<const float*>(mask_->data)[index];
+    return load_reals(mask_->data, mask_->type, index, 1)[0];
+  }
+
+  const Mask* mask_ = nullptr;
+  int64_t in_mask_ = 0;
+};
+
+}  // namespace gllm::cpu::GLLM_ISA

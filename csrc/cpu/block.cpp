@@ -1,0 +1,144 @@
+#include "cpu/block.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "cpu/attention/attention.h"
+#include "cpu/linear.h"
+#include "cpu/repack.h"
+#include "cpu/rows.h"
+#include "gllm/real.h"
+
+namespace gllm::cpu {
+namespace {
+
+class Step {
+ public:
+  Step(const Isa& isa, const Block& block, int threads)
+      : isa_(isa),
+        block_(block),
+        shape_(block.attention),
+        threads_(threads),
+        tokens_(shape_.batch * shape_.queries),
+        hidden_(block.q.weight.columns) {
+    const int64_t widest = std::max(2 * (block.q.weight.rows + block.k.weight.rows), block.gate.weight.rows);
+    const int64_t floats = tokens_ * (2 * hidden_ + widest) + kCacheLine;
+    workspace_ = std::make_unique_for_overwrite<float[]>(floats);
+    if (tokens_ > 1) ask_for_huge_pages(reinterpret_cast<uint8_t*>(workspace_.get()), floats * int64_t{sizeof(float)});
+    branch_ = workspace_.get() + -reinterpret_cast<uintptr_t>(workspace_.get()) % kCacheLine / sizeof(float);
+    residual_ = branch_ + tokens_ * hidden_;
+    inner_ = residual_ + tokens_ * hidden_;
+  }
+
+  void run() const {
+    const Rows branch = {branch_, Real::f32, hidden_};
+    const Rows residual = {residual_, Real::f32, hidden_};
+    normalize(block_.before_attention, {.x = block_.x, .out = branch, .rows = tokens_, .columns = hidden_});
+    attend();
+    normalize_in_place(block_.after_attention, branch_, tokens_, hidden_);
+    normalize(block_.before_mlp,
+              {.x = branch, .residual = block_.x, .sum = residual, .out = branch, .rows = tokens_, .columns = hidden_});
+    gated_linear(isa_, product(block_.gate, branch_, inner_, block_.activation), product(block_.up, branch_, inner_),
+                 threads_);
+    linear(isa_, product(block_.down, inner_, branch_), threads_);
+    normalize_in_place(block_.after_mlp, branch_, tokens_, hidden_);
+    add_into_out(branch, residual);
+  }
+
+ private:
+  Linear product(const Projection& layer, const float* x, float* y, Activation activation = Activation::none) const {
+    return {x, layer.weight, layer.bias.data, y, tokens_, Real::f32, layer.bias.type, activation, layer.precision};
+  }
+
+  void normalize(const Normalizer& layer, Norm call) const {
+    call.weight = layer.weight;
+    call.eps = layer.eps;
+    call.weight_offset = block_.weight_offset;
+    norm(&isa_, call, threads_);
+  }
+
+  void normalize_in_place(const Normalizer& layer, float* x, int64_t rows, int64_t columns) const {
+    if (layer.weight.data == nullptr) return;
+    const Rows both = {x, Real::f32, columns};
+    normalize(layer, {.x = both, .out = both, .rows = rows, .columns = columns});
+  }
+
+  Heads heads_of(float* x, int64_t heads) const {
+    return {x, Real::f32, shape_.queries * heads * shape_.head_dim, shape_.head_dim, heads * shape_.head_dim};
+  }
+
+  static Heads from(Heads heads, int64_t batch, int64_t token) {
+    heads.data = static_cast<uint8_t*>(heads.data) + heads.offset(batch, 0, token) * size_of(heads.type);
+    return heads;
+  }
+
+  void rotate(const Heads& x, const Heads& out, int64_t heads, int64_t rotary_dim) const {
+    for (int64_t batch = 0; batch < shape_.batch; ++batch) {
+      const auto table = [&](const Heads& all) { return Rows{from(all, batch, 0).data, all.type, all.token_stride}; };
+      const Rope call = {.x = from(x, batch, 0),
+                         .out = from(out, batch, 0),
+                         .cos = table(block_.cos),
+                         .sin = table(block_.sin),
+                         .table_rows = shape_.queries,
+                         .batch = 1,
+                         .heads = heads,
+                         .tokens = shape_.queries,
+                         .head_dim = shape_.head_dim,
+                         .rotary_dim = rotary_dim};
+      rope(&isa_, call, threads_);
+    }
+  }
+
+  void attend() const {
+    float* q = inner_;
+    float* k = q + tokens_ * block_.q.weight.rows;
+    float* v = k + tokens_ * block_.k.weight.rows;
+    float* attended = v + tokens_ * block_.v.weight.rows;
+    const std::array products = {product(block_.q, branch_, q), product(block_.k, branch_, k),
+                                 product(block_.v, branch_, v)};
+    linears(isa_, products, threads_);
+    normalize_in_place(block_.q_norm, q, tokens_ * shape_.heads, shape_.head_dim);
+    normalize_in_place(block_.k_norm, k, tokens_ * shape_.key_heads, shape_.head_dim);
+
+    Attention call = shape_;
+    call.q = heads_of(q, call.heads);
+    call.out = heads_of(attended, call.heads);
+    rotate(call.q, call.q, call.heads, block_.rotary_dim);
+    rotate(heads_of(k, call.key_heads), from(call.k, 0, call.keys - call.queries), call.key_heads, block_.rotary_dim);
+    rotate(heads_of(v, call.key_heads), from(call.v, 0, call.keys - call.queries), call.key_heads, 0);
+    attention(isa_, call, threads_);
+    linear(isa_, product(block_.output, attended, branch_), threads_);
+  }
+
+  void add_into_out(const Rows& branch, const Rows& residual) const {
+    const bool is_narrow = block_.out.type != Real::f32;
+    elementwise(&isa_, {Function::add, branch, residual, is_narrow ? branch : block_.out, tokens_, hidden_}, threads_);
+    if (!is_narrow) return;
+    const auto as_head = [](const Rows& rows) { return Heads{rows.data, rows.type, 0, 0, rows.stride}; };
+    const Rope copy = {.x = as_head(branch),
+                       .out = as_head(block_.out),
+                       .batch = 1,
+                       .heads = 1,
+                       .tokens = tokens_,
+                       .head_dim = hidden_};
+    rope(&isa_, copy, threads_);
+  }
+
+  const Isa& isa_;
+  const Block& block_;
+  const Attention& shape_;
+  int threads_;
+  int64_t tokens_;
+  int64_t hidden_;
+  std::unique_ptr<float[]> workspace_;
+  float* branch_ = nullptr;  // what goes into attention or the MLP, and then what comes out
+  float* residual_ = nullptr;
+  float* inner_ = nullptr;
+};
+
+}  // namespace
+
+void run_block(const Isa& isa, const Block& block, int threads) { Step(isa, block, threads).run(); }
+
+}  // namespace gllm::cpu

@@ -1,0 +1,40 @@
+// One layer of a decoder, as one call.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+#include "gllm/operators.h"
+
+namespace gllm::cpu {
+
+struct Projection {
+  PackedMatrix weight;
+  Rows bias;  // optional
+  Precision precision;
+};
+
+// An RMS norm, or without a weight, nothing.
+struct Normalizer {
+  Rows weight;
+  float eps = 0;
+};
+
+//     h   = x + after_attention(output(attention(rope(q_norm(q(n))), rope(k_norm(k(n))), v(n))))   n =
+//     before_attention(x) out = h + after_mlp(down(activation(gate(m)) * up(m))) m = before_mlp(h)
+struct Block {
+  Rows x;  // [batch * queries][hidden]
+  Rows out;
+  Projection q, k, v, output, gate, up, down;
+  Normalizer before_attention, q_norm, k_norm, after_attention, before_mlp, after_mlp;
+  float weight_offset;  // of all the norms
+  Activation activation;
+  Heads cos, sin;  // of each token, as [batch][1][queries][rotary_dim / 2]
+  int64_t rotary_dim;
+  Attention attention;  // without q and out. The last `queries` keys and values are for this call to write.
+};
+
+// All that lies between x and out is in f32, but for the keys and values.
+void run_block(const Isa& isa, const Block& block, int threads);
+
+}  // namespace gllm::cpu
