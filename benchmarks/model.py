@@ -1,14 +1,13 @@
-"""Times a GGUF model beside llama.cpp, and measures its loading. docs/performance.md gives the method."""
+"""Times a GGUF model beside its peers, and measures its loading. docs/performance.md gives the method."""
 
 import argparse
-import json
-import subprocess
 import time
 from pathlib import Path
 
 import torch
 import transformers
 from ceilings import seconds
+from engines import Rates, best, ik_llama_cpp, llama_cpp
 
 import gllm_ext
 
@@ -45,25 +44,27 @@ def prompt_rate(model: transformers.PreTrainedModel) -> float:
     return PROMPT_TOKENS / seconds(lambda: model(prompt, logits_to_keep=1))
 
 
-def decode_rate(model: transformers.PreTrainedModel, prompt_tokens: int = 1) -> float:
+def generation_rates(model: transformers.PreTrainedModel, prompt_tokens: int) -> Rates:
     prompt, clock = random_prompt(model, prompt_tokens), Clock()
-    length = {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
+    length = {"max_new_tokens": NEW_TOKENS + 1, "eos_token_id": model.config.vocab_size}  # looked for, but never met
     model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, streamer=clock, **length)
-    return NEW_TOKENS / (clock.times[-1] - clock.times[1])
+    return prompt_tokens / (clock.times[1] - clock.times[0]), NEW_TOKENS / (clock.times[-1] - clock.times[1])
 
 
-def peer_rates(folder: Path, file: Path, threads: int) -> tuple[float, float]:
-    """The better of llama.cpp's two kinds of attention, for each of the two jobs."""
-    command = [folder / "llama-bench", "-m", file, "-t", threads, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS]
-    command += ["-fa", "0,1", "-r", 1, "-o", "json"]
-    runs = json.loads(subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout)
-    return max(run["avg_ts"] for run in runs if run["n_prompt"]), max(run["avg_ts"] for run in runs if run["n_gen"])
+def print_rows(jobs: tuple[str, str], ours: Rates, peers: list[Rates]) -> None:
+    for column, job in enumerate(jobs):
+        cells = [f"{peer[column]:.1f} ({ours[column] / peer[column]:.2f}x)" for peer in peers]
+        print("| " + " | ".join([job, f"{ours[column]:.1f}", *cells]) + " |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="the bin folder of a native llama.cpp build")
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="FOLDER", help="the same of ik_llama.cpp")
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="also time a prompt of N tokens, and decoding after it"
+    )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -78,7 +79,7 @@ def main() -> None:
     before, start = memory("VmRSS"), time.perf_counter()
     model = gllm_ext.load_model(args.file)
     load_seconds = time.perf_counter() - start
-    decode_rate(model, prompt_tokens=16)
+    generation_rates(model, prompt_tokens=16)
     added, size = memory("VmHWM") - before, args.file.stat().st_size
 
     device = gllm_ext.device_info()
@@ -86,18 +87,25 @@ def main() -> None:
     print(f"loading: {load_seconds:.2f} s")
     print(f"peak memory of loading and generating: the file's {size / 1e9:.2f} GB {(added - size) / 1e9:+.2f} GB\n")
 
-    ours, peers = [], []
-    prompt_rate(model)  # llama-bench warms up too
-    for _ in range(args.rounds):
-        ours.append((prompt_rate(model), decode_rate(model)))
-        if args.llama_cpp:
-            peers.append(peer_rates(args.llama_cpp, args.file, args.threads))
-
-    print("| tokens a second | gllm_ext | llama.cpp | ratio |\n|---|---|---|---|")
-    for column, job in enumerate([f"prompt of {PROMPT_TOKENS}", "decode"]):
-        best = max(rates[column] for rates in ours)
-        peer = max((rates[column] for rates in peers), default=None)
-        print(f"| {job} | {best:.1f} | " + (f"{peer:.1f} | {best / peer:.2f}x |" if peer else "| |"))
+    engines = [
+        make(folder) for make, folder in [(llama_cpp, args.llama_cpp), (ik_llama_cpp, args.ik_llama_cpp)] if folder
+    ]
+    names = ["tokens a second", "gllm_ext", *(f"{engine.name} (our ratio)" for engine in engines)]
+    print(f"| {' | '.join(names)} |\n|{'---|' * len(names)}")
+    if args.rounds:
+        prompt_rate(model)  # llama-bench warms up too
+        ours, peers = [], [[] for _ in engines]
+        for _ in range(args.rounds):
+            ours.append((prompt_rate(model), generation_rates(model, 1)[1]))
+            for engine, runs in zip(engines, peers, strict=True):
+                runs.append(engine.short_rates(args.file, args.threads, PROMPT_TOKENS, NEW_TOKENS))
+        print_rows((f"prompt of {PROMPT_TOKENS}", "decode"), best(ours), [best(runs) for runs in peers])
+    if args.context:
+        print_rows(
+            (f"prompt of {args.context}", "decode after it"),
+            generation_rates(model, args.context),
+            [engine.long_rates(args.file, args.threads, args.context, NEW_TOKENS) for engine in engines],
+        )
 
 
 if __name__ == "__main__":

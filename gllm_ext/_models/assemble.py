@@ -14,6 +14,7 @@ from gllm_ext._convert import adopt, can_pack
 from gllm_ext._errors import FormatError
 from gllm_ext._formats import FormatInfo
 from gllm_ext._models.blueprint import Blueprint, blame_file
+from gllm_ext._models.decoder import fuse
 from gllm_ext._tensor import QuantizedTensor
 
 
@@ -53,6 +54,7 @@ def assemble(
     model.generation_config = blueprint.generation_config
     if any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters()):
         model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    fuse(model)
     model.eval()
     return model
 

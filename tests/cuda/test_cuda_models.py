@@ -1,5 +1,7 @@
 """A tiny Llama whose quantized layers all run on the card."""
 
+from collections import Counter
+
 import gguf
 import pytest
 import torch
@@ -46,13 +48,11 @@ def llama(tmp_path_factory):
 
 
 @torch.inference_mode()
-def logits_in_steps(model):
-    """Of a prompt for cuBLAS, of one for the kernel of few tokens, and of three steps of decoding."""
-    ids = torch.arange(12, device=model.device)[None] * 13 % VOCABULARY
-    whole = [model(ids[:, :length], use_cache=False).logits[0] for length in (12, 5)]
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    steps = model.generate(ids[:, :1], attention_mask=torch.ones_like(ids[:, :1]), **options).logits
-    return torch.cat([*whole, *steps]).cpu()
+def logits_in_steps(model, cache=None):
+    """Of a prompt of 20 tokens, and then of three steps of decoding."""
+    ids = torch.arange(23, device=model.device)[None] * 13 % VOCABULARY
+    cache = transformers.DynamicCache() if cache is None else cache
+    return torch.cat([model(piece, past_key_values=cache).logits[0] for piece in ids.split([20, 1, 1, 1], 1)]).cpu()
 
 
 def test_the_logits_are_the_cpus(card, llama):
@@ -64,8 +64,19 @@ def test_the_logits_are_the_cpus(card, llama):
     assert expected.std() > 0.1
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     if hasattr(card, "gpu"):
-        counts = [card.kernels().count(f"{name}_kernel") for name in ("repack", "few_tokens", "one_token", "decode")]
-        assert counts == [9, 8, 3 * 8, 8 + 5]
+        counts = Counter(card.kernels())
+        assert [counts[f"{name}_kernel"] for name in ("one_token", "norm", "rope", "elementwise")] == [3 * 8, 8, 8, 8]
+        assert sum(count for name, count in counts.items() if "attention" in name) >= 4
+
+
+def test_f16_on_the_tensor_cores_and_in_a_static_cache(card, llama):
+    expected = logits_in_steps(gllm_ext.load_model(llama, precision="exact"))
+    with card.active():
+        model = gllm_ext.load_model(llama, device=card.device, dtype=torch.float16)
+        actual = logits_in_steps(model, transformers.StaticCache(model.config, max_cache_len=40))
+    assert ((actual - expected).abs() <= 2e-2 * expected.std()).all()
+    if hasattr(card, "gpu"):
+        assert card.kernels().count(f"{card.target.families[0].unit}_kernel") == 8
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
@@ -87,5 +98,28 @@ def test_a_model_in_the_default_type_and_one_moved_after_loading(llama):
     torch.testing.assert_close(logits_in_steps(gllm_ext.load_model(llama).to("cuda")), expected, rtol=1e-4, atol=1e-4)
     narrow = gllm_ext.load_model(llama, device="cuda")
     assert narrow.dtype == (torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16)
-    prompts = slice(12 + 5)  # In a narrow type, decoding may choose other tokens.
-    assert (logits_in_steps(narrow) - expected)[prompts].norm() < 0.05 * expected[prompts].norm()
+    assert (logits_in_steps(narrow) - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no NVIDIA GPU")
+@torch.inference_mode()
+def test_a_graph_captures_a_decode_step(llama):
+    expected = logits_in_steps(gllm_ext.load_model(llama, precision="exact"))
+    model, ids = (
+        gllm_ext.load_model(llama, device="cuda", dtype=torch.float32),
+        torch.arange(23).cuda()[None] * 13 % VOCABULARY,
+    )
+    cache, graph, token = (
+        transformers.StaticCache(model.config, max_cache_len=40),
+        torch.cuda.CUDAGraph(),
+        ids[:, :1].clone(),
+    )
+    model(ids[:, :20], past_key_values=cache)
+    model(ids[:, 20:21], past_key_values=cache)  # Loading a kernel synchronizes.
+    with torch.cuda.graph(graph):
+        logits = model(token, past_key_values=cache).logits
+    for step in (21, 22):
+        token.copy_(ids[:, [step]])
+        graph.replay()
+        torch.testing.assert_close(logits[0, 0].cpu(), expected[step], rtol=1e-4, atol=1e-4)

@@ -1,0 +1,55 @@
+"""Times llama.cpp and ik_llama.cpp with their own benchmark programs, and gives each job its best settings."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Rates = tuple[float, float]  # tokens a second, of the prompt and of decoding
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    folder: Path
+    settings: Sequence[str]  # of llama-bench
+    long_settings: Sequence[str]  # of llama-batched-bench
+
+    def short_rates(self, file: Path, threads: int, prompt: int, new: int) -> Rates:
+        """Decoding starts from an empty context."""
+        runs = []
+        for setting in self.settings:
+            table = self._run("llama-bench", f"-t {threads} -p {prompt} -n {new} -r 1 {setting}", file)
+            rates = dict(re.findall(r"\|\s*(pp|tg)\d+ \|\s*([\d.]+) ±", table))
+            runs.append((float(rates["pp"]), float(rates["tg"])))
+        return best(runs)
+
+    def long_rates(self, file: Path, threads: int, prompt: int, new: int) -> Rates:
+        """Decoding follows the prompt."""
+        runs = []
+        for setting in self.long_settings:
+            options = f"-t {threads} -tb {threads} -c {prompt + 256} -npp {prompt} -ntg {new} -npl 1 {setting}"
+            row = re.search(rf"\|\s*{prompt} \|.*", self._run("llama-batched-bench", options, file))[0].split("|")
+            runs.append((float(row[6]), float(row[8])))
+        return best(runs)
+
+    def _run(self, program: str, options: str, file: Path) -> str:
+        result = subprocess.run(
+            [self.folder / program, "-m", file, *options.split()], check=True, capture_output=True, errors="replace"
+        )
+        return result.stdout + result.stderr
+
+
+def best(runs: Sequence[Rates]) -> Rates:
+    return max(run[0] for run in runs), max(run[1] for run in runs)
+
+
+def llama_cpp(folder: Path) -> Engine:
+    either_attention = ["-fa on", "-fa off"]
+    return Engine("llama.cpp", folder, either_attention, either_attention)
+
+
+def ik_llama_cpp(folder: Path) -> Engine:
+    """With and without its repacking of weights. Its own attention is on."""
+    return Engine("ik_llama.cpp", folder, ["-fa 1 -rtr 0", "-fa 1 -rtr 1"], ["", "-rtr"])

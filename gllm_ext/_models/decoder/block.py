@@ -1,0 +1,83 @@
+"""The one description of a decoder block, which all supported architectures fit. csrc/cpu/block.h has its formula."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from gllm_ext import _native
+
+Parts = Mapping[str, Any]
+"""The modules of a layer, of its attention and of its MLP, by their own names."""
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+@dataclass(frozen=True)
+class Block:
+    # The names of parts.
+    qkv: tuple[str, ...]  # three, or one that has them all
+    gate_up: tuple[str, ...]
+    norms: tuple[str | None, ...]  # before attention, of q, of k, after attention, before the MLP, after it
+    types: Mapping[str, type]  # of all parts but the projections
+
+    eps_name: str  # a norm's attribute
+    weight_offset: float  # of the norms
+    activation: str
+    heads: int
+    key_heads: int
+    head_dim: int
+    is_tiled: bool  # any matrix that has several projections can be cut between its tiles
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return *self.qkv, "o_proj", *self.gate_up, "down_proj"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a layer is given besides its hidden states."""
+
+    cos: Tensor
+    sin: Tensor
+    mask: Tensor | None  # [batch, 1, queries, keys]; without one, attention is causal
+    cache: Any
+
+
+def parts_of(layer: Module) -> Parts:
+    own: Any = layer._modules
+    parts: Parts = own | own["self_attn"]._modules | own["mlp"]._modules
+    return parts
+
+
+def describe(layer: Module) -> Block | None:
+    """None for a layer that does something which no Block says."""
+    parts = parts_of(layer)
+    attention = parts["self_attn"]
+    config = attention.config
+    activation = _ACTIVATIONS.get(getattr(config, "hidden_activation", None) or config.hidden_act)
+    if activation is None or not attention.is_causal:
+        return None
+
+    # Gemma has a norm on both sides of each branch, and adds 1 to their weights.
+    is_gemma = "pre_feedforward_layernorm" in parts
+    gemma_norms = "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+    later_norms = gemma_norms if is_gemma else (None, "post_attention_layernorm", None)
+    is_joined = "qkv_proj" in parts
+    heads, key_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, attention.head_dim
+    sizes = heads * head_dim, key_heads * head_dim, config.intermediate_size
+    return Block(
+        qkv=("qkv_proj",) if is_joined else ("q_proj", "k_proj", "v_proj"),
+        gate_up=("gate_up_proj",) if is_joined else ("gate_proj", "up_proj"),
+        norms=("input_layernorm", *(name if name in parts else None for name in ("q_norm", "k_norm")), *later_norms),
+        types={name: type(part) for name, part in parts.items() if not name.endswith("_proj")},
+        eps_name="eps" if hasattr(parts["input_layernorm"], "eps") else "variance_epsilon",
+        weight_offset=1.0 if is_gemma else 0.0,
+        activation=activation,
+        heads=heads,
+        key_heads=key_heads,
+        head_dim=head_dim,
+        is_tiled=not is_joined or all(size % _native.TILE_ROWS == 0 for size in sizes),
+    )

@@ -1,0 +1,86 @@
+"""Appends to transformers' dynamic caches in place, where they would copy all that they hold for every token.
+
+A cache stays an ordinary one, whose keys and values are views of larger buffers. Whatever replaces those views, such as
+cropping or beam search, is noticed, and what they hold is moved to new buffers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from gllm_ext import _native
+
+_LEAST_ROOM = 256  # tokens
+
+
+class _Buffers:
+    def __init__(self, layer: Any, shape: tuple[int, ...], tokens: int, like: Tensor, dtype: torch.dtype) -> None:
+        held = layer.keys.shape[2] if layer.is_initialized and layer.keys.numel() else 0
+        batch, heads, head_dim = shape
+        if held and layer.keys.shape != (batch, heads, held, head_dim):
+            raise ValueError(
+                f"the cache holds keys of shape {list(layer.keys.shape)}, not {[batch, heads, held, head_dim]}"
+            )
+        self.shape, self.end = shape, held
+        self.capacity = held + tokens + max(_LEAST_ROOM, (held + tokens) // 4)
+        # A cache that inference mode made may go on outside it.
+        with torch.inference_mode(False):
+            both = like.new_empty((2, batch, heads, self.capacity, head_dim), dtype=layer.keys.dtype if held else dtype)
+            self.keys, self.values = both[0], both[1]
+        if both.is_cpu and held + tokens > _LEAST_ROOM:  # They would make all the room resident.
+            _native.ask_for_huge_pages(both.view(torch.uint8))
+        if held:
+            self.keys[:, :, :held], self.values[:, :, :held] = layer.keys.detach(), layer.values.detach()
+        self.held = held
+        self.views: tuple[Tensor, Tensor] = layer.keys, layer.values  # those that the layer was last given
+
+
+class Room:
+    """A layer's keys and values, followed by room for some new ones. They are the cache's once they are `kept`."""
+
+    __slots__ = "_buffers", "_layer", "_tokens", "keys", "values"
+
+    def __init__(self, layer: Any, shape: tuple[int, ...], tokens: int, like: Tensor, dtype: torch.dtype) -> None:
+        """`shape` is the batch, the heads and their size. `dtype` is for an empty cache."""
+        buffers: _Buffers | None = layer.__dict__.get("_gllm_buffers")
+        if (
+            buffers is None
+            or buffers.views[0] is not layer.keys
+            or buffers.views[1] is not layer.values
+            or buffers.end + tokens > buffers.capacity
+            or buffers.shape != shape
+        ):
+            buffers = _Buffers(layer, shape, tokens, like, dtype)
+        first, count = buffers.end - buffers.held, buffers.held + tokens
+        self.keys, self.values = buffers.keys.narrow(2, first, count), buffers.values.narrow(2, first, count)
+        self._layer, self._buffers, self._tokens = layer, buffers, tokens
+
+    def keep(self) -> None:
+        layer, buffers, keys, values = self._layer, self._buffers, self.keys, self.values
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+        buffers.end += self._tokens
+        buffers.held += self._tokens
+        if layer.is_sliding:
+            layer.cumulative_length += self._tokens
+            if buffers.held >= layer.sliding_window:
+                buffers.held = layer.sliding_window - 1
+                keys, values = (both.narrow(2, -buffers.held, buffers.held) for both in (keys, values))
+        layer.keys, layer.values = buffers.views = keys, values
+        # After a long prompt, a short window should not hold on to all of it.
+        layer._gllm_buffers = buffers if buffers.capacity <= 2 * (buffers.held + _LEAST_ROOM) else None
+
+
+def growable_layer(cache: Any, index: int) -> Any:
+    """The cache's layer, if it is of a kind that a Room understands."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return None
+    while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    layer = cache.layers[index]
+    is_known = type(layer) is DynamicLayer or (
+        type(layer) is DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
+    )
+    return layer if is_known else None

@@ -1,0 +1,130 @@
+"""The two ways to run a Block: as one native call on the CPU, and as a sequence of operators anywhere."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gllm_ext import _native, nn, ops
+from gllm_ext._backends import backend_of, cpu
+from gllm_ext._models.decoder.block import Block, Inputs, Parts
+from gllm_ext._models.decoder.cache import Room, growable_layer
+from gllm_ext._tensor import QuantizedTensor
+
+
+def run(block: Block, parts: Parts, x: Tensor, inputs: Inputs) -> Tensor:
+    attention = parts["self_attn"].__dict__
+    softcap = attention.get("attn_logit_softcapping")
+    room = None
+    if inputs.cache is not None and (layer := growable_layer(inputs.cache, attention["layer_idx"])) is not None:
+        batch, tokens, _ = x.shape
+        room = Room(layer, (batch, block.key_heads, block.head_dim), tokens, x, _cache_dtype(parts[block.qkv[0]], x))
+
+    is_native = _has_native_block(x) and block.is_tiled and (room is not None or inputs.cache is None)
+    if is_native and (layers := _packed_layers(block, parts)) is not None:
+        out = _run_natively(block, parts, layers, x, inputs, room, attention["scaling"], softcap)
+    else:
+        out = _run_operators(block, parts, x, inputs, room, attention["scaling"], softcap)
+    if room is not None:
+        room.keep()
+    return out
+
+
+def _has_native_block(x: Tensor) -> bool:
+    return backend_of(x) is cpu and _native.isa_name() != "reference"
+
+
+def _cache_dtype(projection: Any, x: Tensor) -> torch.dtype:
+    """16 bits halve the time that a long context takes to read."""
+    is_exact = backend_of(x) is not cpu or projection.__dict__.get("precision", "exact") == "exact"
+    return torch.float16 if x.dtype == torch.float32 and not is_exact else x.dtype
+
+
+def _packed_layers(block: Block, parts: Parts) -> list[Any] | None:
+    layers: list[Any] = []
+    for name in block.projections:
+        layer = parts[name]
+        if type(layer) is not nn.Linear or layer.activation is not None:
+            return None
+        weight: Any = layer._parameters.get("weight")
+        if type(weight) is not QuantizedTensor or "bias" not in layer._parameters:
+            return None
+        layers.append((weight._packed, weight.format, weight._matrix, layer._parameters["bias"], layer.precision))
+    return layers
+
+
+def _run_natively(
+    block: Block,
+    parts: Parts,
+    layers: list[Any],
+    x: Tensor,
+    inputs: Inputs,
+    room: Room | None,
+    scale: float,
+    softcap: float | None,
+) -> Tensor:
+    if room is None:
+        shape = 2, len(x), block.key_heads, x.shape[1], block.head_dim
+        keys, values = x.new_empty(shape, dtype=_cache_dtype(parts[block.qkv[0]], x))
+    else:
+        keys, values = room.keys, room.values
+    norms = [
+        None if name is None else (parts[name]._parameters["weight"], parts[name].__dict__[block.eps_name])
+        for name in block.norms
+    ]
+    x, count = x.contiguous(), len(block.qkv)
+    out = torch.empty_like(x)
+    qkv, output, gate_up, down = layers[:count], layers[count], layers[count + 1 : -1], layers[-1]
+    _native.run_block(
+        x, qkv, output, gate_up, down, norms, block.weight_offset, block.activation,
+        inputs.cos, inputs.sin, keys, values, inputs.mask, scale, softcap or 0.0, out, torch.get_num_threads(),
+    )  # fmt: skip
+    return out
+
+
+def _run_operators(
+    block: Block, parts: Parts, x: Tensor, inputs: Inputs, room: Room | None, scale: float, softcap: float | None
+) -> Tensor:
+    """Nothing here waits for the device, so with a static cache a graph can capture it."""
+    batch, tokens, _ = x.shape
+    before_attention, q_norm, k_norm, after_attention, before_mlp, after_mlp = block.norms
+
+    def settings(name: Any) -> dict[str, Any]:
+        norm = parts[name]
+        return {"weight": norm.weight, "eps": getattr(norm, block.eps_name), "weight_offset": block.weight_offset}
+
+    def normalize(name: str | None, x: Tensor) -> Tensor:
+        return x if name is None else ops.rms_norm(x, **settings(name))
+
+    def project(names: tuple[str, ...], x: Tensor, shares: tuple[int, ...]) -> list[Tensor]:
+        results = [parts[name](x) for name in names]
+        if len(results) > 1:
+            return results
+        return list(results[0].split([results[0].shape[-1] // sum(shares) * share for share in shares], -1))
+
+    # With the batch folded into the tokens, each has its own row of the tables.
+    cos, sin = (
+        table.expand(batch, -1, -1).flatten(0, 1)[:, : table.shape[-1] // 2] for table in (inputs.cos, inputs.sin)
+    )
+    projected = project(block.qkv, normalize(before_attention, x), (block.heads, block.key_heads, block.key_heads))
+    q, k, v = (heads.view(batch * tokens, -1, block.head_dim) for heads in projected)
+    q, k = ops.rope(normalize(q_norm, q), cos, sin), ops.rope(normalize(k_norm, k), cos, sin)
+    q, k, v = (heads.view(batch, tokens, -1, block.head_dim).transpose(1, 2) for heads in (q, k, v))
+
+    if room is not None:
+        room.keys[:, :, -tokens:], room.values[:, :, -tokens:] = k, v
+        k, v = room.keys, room.values
+    elif inputs.cache is not None:
+        k, v = inputs.cache.update(k, v, parts["self_attn"].layer_idx)
+        if inputs.mask is None and tokens > 1:  # The first tokens of a static cache.
+            k, v = k[:, :, :tokens], v[:, :, :tokens]
+    attended = ops.attention(q, k, v, causal=inputs.mask is None, mask=inputs.mask, scale=scale, softcap=softcap)
+    branch = normalize(after_attention, parts["o_proj"](attended.transpose(1, 2).flatten(2)))
+
+    normed, residual = ops.add_rms_norm(branch, x, **settings(before_mlp))
+    gate, up = project(block.gate_up, normed, (1, 1))
+    gated = ops.swiglu(gate, up) if block.activation == "silu" else ops.vec_mul(_GATES[block.activation](gate), up)
+    return ops.vec_add(normalize(after_mlp, parts["down_proj"](gated)), residual)
+
+
+_GATES: dict[str, Any] = {"relu": ops.relu, "gelu": ops.gelu, "gelu_tanh": lambda x: ops.gelu(x, approximate="tanh")}
