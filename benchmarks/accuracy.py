@@ -1,4 +1,4 @@
-"""Compares a packed GGUF model with the same weights expanded to f32 in torch's own layers."""
+"""Compares a packed GGUF model with the same weights expanded to f32 in torch's and transformers' own layers."""
 
 import argparse
 import copy
@@ -19,6 +19,7 @@ def expanded(model: torch.nn.Module) -> torch.nn.Module:
             layer.weight = torch.nn.Parameter(layer.weight.dequantize(), requires_grad=False)
         if isinstance(layer, gllm_ext.nn.Linear | gllm_ext.nn.Embedding):
             layer.__class__ = type(layer).__base__
+        layer.__class__ = getattr(layer, "_original", type(layer))
     return model
 
 

@@ -3,12 +3,14 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 from collections import Counter
 
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import gllm_ext
 from gllm_ext import _native, load_model
@@ -161,6 +163,40 @@ def test_hooks_are_not_passed_over(part, change, ways):
     assert_close(model(ids).logits, plain(ids).logits)
     assert not torch.allclose(untouched, plain(ids).logits, rtol=1e-4, atol=1e-4)
     assert ways == {"natively": 3}
+
+
+@pytest.mark.parametrize("part", ["", "mlp"])
+def test_a_patched_class_is_not_passed_over(part, monkeypatch):
+    (model, plain), ids = pair("llama3"), token_ids(length=9)
+    kind = type(plain.model.layers[0].get_submodule(part))
+    monkeypatch.setattr(kind, "forward", lambda *args, run=kind.forward, **kwargs: run(*args, **kwargs).tanh())
+    assert_close(model(ids).logits, plain(ids).logits)
+
+
+def test_settings_changed_after_loading():
+    for name, setting, value in [("llama3", "is_causal", False), ("gemma3", "attn_logit_softcapping", 0.1)]:
+        (model, plain), ids = pair(name), token_ids(length=7)
+        for each in (model, plain):
+            setattr(each.model.layers[0].self_attn, setting, value)
+        assert_close(model(ids).logits, plain(ids).logits)
+
+
+def test_a_learned_prefix_gets_its_gradient():
+    prefix, ids, gradients = torch.randn(2, 2, 2, 3, 32, requires_grad=True), token_ids(length=5), []
+    for model in pair("llama3"):
+        cache = transformers.DynamicCache()
+        for index in range(2):
+            cache.update(*prefix, index)
+        gradients += torch.autograd.grad(model(ids, past_key_values=cache, labels=ids).loss, prefix)
+    assert_close(*gradients)
+
+
+def test_buffers_go_with_the_keys_and_stay_out_of_copies():
+    cache = pair("llama3")[0](token_ids(length=5)).past_key_values
+    assert b"gllm_ext" not in pickle.dumps(cache)
+    storage = StorageWeakRef(cache.layers[0].keys.untyped_storage())
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert storage.expired()
 
 
 class Adapter(torch.nn.Module):

@@ -21,11 +21,12 @@ class Block:
     qkv: tuple[str, ...]  # three, or one that has them all
     gate_up: tuple[str, ...]
     norms: tuple[str | None, ...]  # before attention, of q, of k, after attention, before the MLP, after it
-    types: Mapping[str, type]  # of all parts but the projections
+    types: Mapping[str, type[Module]]  # of all parts but the projections
 
     eps_name: str  # a norm's attribute
     weight_offset: float  # of the norms
     activation: str
+    has_softcap: bool
     heads: int
     key_heads: int
     head_dim: int
@@ -58,7 +59,7 @@ def describe(layer: Module) -> Block | None:
     attention = parts["self_attn"]
     config = attention.config
     activation = _ACTIVATIONS.get(getattr(config, "hidden_activation", None) or config.hidden_act)
-    if activation is None or not attention.is_causal:
+    if activation is None:
         return None
 
     # Gemma has a norm on both sides of each branch, and adds 1 to their weights.
@@ -76,6 +77,7 @@ def describe(layer: Module) -> Block | None:
         eps_name="eps" if hasattr(parts["input_layernorm"], "eps") else "variance_epsilon",
         weight_offset=1.0 if is_gemma else 0.0,
         activation=activation,
+        has_softcap=is_gemma and "q_norm" not in parts,  # Gemma 3 stores one, but never applies it.
         heads=heads,
         key_heads=key_heads,
         head_dim=head_dim,

@@ -4,6 +4,8 @@ A cache stays an ordinary one, whose keys and values are views of larger buffers
 cropping or beam search, is noticed, and what they hold is moved to new buffers.
 """
 
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +36,11 @@ class _Buffers:
         if held:
             self.keys[:, :, :held], self.values[:, :, :held] = layer.keys.detach(), layer.values.detach()
         self.held = held
-        self.views: tuple[Tensor, Tensor] = layer.keys, layer.values  # those that the layer was last given
+
+
+# By the identity of the keys that a layer was last given, with weak references to those and to its values. So buffers
+# go when their views do, and no copy of a cache has them. Taking an entry out claims them, even among threads.
+_free_buffers: dict[int, tuple[_Buffers, weakref.ref[Tensor], weakref.ref[Tensor]]] = {}
 
 
 class Room:
@@ -44,11 +50,11 @@ class Room:
 
     def __init__(self, layer: Any, shape: tuple[int, ...], tokens: int, like: Tensor, dtype: torch.dtype) -> None:
         """`shape` is the batch, the heads and their size. `dtype` is for an empty cache."""
-        buffers: _Buffers | None = layer.__dict__.get("_gllm_buffers")
+        buffers, _, values = _free_buffers.pop(id(layer.keys), (None, None, None))
         if (
             buffers is None
-            or buffers.views[0] is not layer.keys
-            or buffers.views[1] is not layer.values
+            or values is None
+            or values() is not layer.values
             or buffers.end + tokens > buffers.capacity
             or buffers.shape != shape
         ):
@@ -68,9 +74,11 @@ class Room:
             if buffers.held >= layer.sliding_window:
                 buffers.held = layer.sliding_window - 1
                 keys, values = (both.narrow(2, -buffers.held, buffers.held) for both in (keys, values))
-        layer.keys, layer.values = buffers.views = keys, values
+        layer.keys, layer.values = keys, values
         # After a long prompt, a short window should not hold on to all of it.
-        layer._gllm_buffers = buffers if buffers.capacity <= 2 * (buffers.held + _LEAST_ROOM) else None
+        if buffers.capacity <= 2 * (buffers.held + _LEAST_ROOM):
+            forget = partial(_free_buffers.pop, id(keys))
+            _free_buffers[id(keys)] = buffers, weakref.ref(keys, forget), weakref.ref(values)
 
 
 def growable_layer(cache: Any, index: int) -> Any:

@@ -14,7 +14,7 @@ from gllm_ext._tensor import QuantizedTensor
 
 def run(block: Block, parts: Parts, x: Tensor, inputs: Inputs) -> Tensor:
     attention = parts["self_attn"].__dict__
-    softcap = attention.get("attn_logit_softcapping")
+    softcap = attention["attn_logit_softcapping"] if block.has_softcap else None
     room = None
     if inputs.cache is not None and (layer := growable_layer(inputs.cache, attention["layer_idx"])) is not None:
         batch, tokens, _ = x.shape

@@ -24,18 +24,28 @@ _KNOWN = {
 }
 
 
+def _cache_in(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("cache", kwargs.get("past_key_values"))
+
+
+@functools.cache
+def _first_forward(kind: Any) -> Any:
+    """As it was when a model was first loaded, before anybody patched the class."""
+    return kind.forward
+
+
 class _FusedLayer(Module):
     _block: Block
+    _original: type[Module]
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         # This comes first, since a compiler should trace none of the rest.
         if is_unobserved(hidden_states) and not args and self._is_plain_call(hidden_states, kwargs):
             parts = parts_of(self)
             if self._is_untouched(parts, kwargs):
-                cache = kwargs.get("cache", kwargs.get("past_key_values"))
                 cos, sin = kwargs["position_embeddings"]
                 return execute.run(
-                    self._block, parts, hidden_states, Inputs(cos, sin, kwargs.get("attention_mask"), cache)
+                    self._block, parts, hidden_states, Inputs(cos, sin, kwargs.get("attention_mask"), _cache_in(kwargs))
                 )
         return super().forward(hidden_states, *args, **kwargs)
 
@@ -49,15 +59,24 @@ class _FusedLayer(Module):
             and not self.training
             and _KNOWN.issuperset(kwargs)
             and (mask is None or (type(mask) is Tensor and mask.dim() == 4))
-            and not (torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in self.parameters())))
+            and not (torch.is_grad_enabled() and self._needs_gradient(x, kwargs))
         )
+
+    def _needs_gradient(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
+        tensors = [x, kwargs.get("attention_mask"), *kwargs["position_embeddings"], *self.parameters()]
+        for layer in getattr(_cache_in(kwargs), "layers", ()):  # A prefix may be learned.
+            tensors += getattr(layer, "keys", None), getattr(layer, "values", None)
+        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
     def _is_untouched(self, parts: Parts, kwargs: dict[str, Any]) -> bool:
         """Whether no hook would be passed over, and no part but a projection has been replaced."""
         if _global_forward_hooks or _global_forward_pre_hooks:
             return False
+        original: Any = self._original
+        if original.forward is not _first_forward(original) or not getattr(parts["self_attn"], "is_causal", False):
+            return False
         for name, expected in self._block.types.items():
-            if type(parts.get(name)) is not expected:
+            if type(parts.get(name)) is not expected or expected.forward is not _first_forward(expected):
                 return False
         config = parts["self_attn"].config
         for part in parts.values():
@@ -83,7 +102,7 @@ def _fused_class(name: str) -> type[_FusedLayer]:
     """It keeps the name, by which transformers and accelerate know layers."""
     model = _MODELS[name]
     original = getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
-    return type(name, (_FusedLayer, original), {"__module__": __name__})
+    return type(name, (_FusedLayer, original), {"__module__": __name__, "_original": original})
 
 
 def __getattr__(name: str) -> type[_FusedLayer]:
@@ -96,5 +115,7 @@ def __getattr__(name: str) -> type[_FusedLayer]:
 def fuse(model: Module) -> None:
     for layer in model.modules():
         if (name := type(layer).__name__) in _MODELS and (block := describe(layer)) is not None:
+            for kind in (type(layer), *block.types.values()):
+                _first_forward(kind)
             layer.__class__ = _fused_class(name)
             layer._block = block  # type: ignore[assignment]
