@@ -22,16 +22,16 @@ _KNOWN = {
     *("position_embeddings", "attention_mask", "cache", "past_key_values", "output_attentions"),
     *("position_ids", "cache_position", "use_cache", "output_hidden_states", "return_dict"),
 }
+_first_forwards: dict[type[Module], Any] = {}
 
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
     return kwargs.get("cache", kwargs.get("past_key_values"))
 
 
-@functools.cache
-def _first_forward(kind: Any) -> Any:
+def _first_forward(kind: type[Module]) -> Any:
     """As it was when a model was first loaded, before anybody patched the class."""
-    return kind.forward
+    return _first_forwards.setdefault(kind, kind.forward)
 
 
 class _FusedLayer(Module):
