@@ -11,6 +11,7 @@ import gllm_ext
 from support.blocks import random_blocks
 from support.gguf_files import write_gguf
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # Older versions have no other name.
 VOCABULARY, HIDDEN, KEYS, INNER = 75, 256, 64, 288
 MATRICES = {
     "token_embd": ("q4_k", VOCABULARY, HIDDEN),

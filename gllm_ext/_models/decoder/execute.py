@@ -7,9 +7,12 @@ from torch import Tensor
 
 from gllm_ext import _native, nn, ops
 from gllm_ext._backends import backend_of, cpu
+from gllm_ext._formats import formats
 from gllm_ext._models.decoder.block import Block, Inputs, Parts
 from gllm_ext._models.decoder.cache import Room, growable_layer
 from gllm_ext._tensor import QuantizedTensor
+
+_FLOAT_FORMATS = frozenset(name for name, info in formats().items() if info.block_size == 1)
 
 
 def run(block: Block, parts: Parts, x: Tensor, inputs: Inputs) -> Tensor:
@@ -35,9 +38,12 @@ def _has_native_block(x: Tensor) -> bool:
 
 
 def _cache_dtype(projection: Any, x: Tensor) -> torch.dtype:
-    """16 bits halve the time that a long context takes to read."""
-    is_exact = backend_of(x) is not cpu or projection.__dict__.get("precision", "exact") == "exact"
-    return torch.float16 if x.dtype == torch.float32 and not is_exact else x.dtype
+    """16 bits halve the time that a long context takes to read, and cost nothing beside activations rounded to 8."""
+    if x.dtype != torch.float32 or backend_of(x) is not cpu or type(projection) is not nn.Linear:
+        return x.dtype
+    is_float = getattr(projection._parameters.get("weight"), "format", "f32") in _FLOAT_FORMATS
+    is_exact = projection.precision == "exact" or (projection.precision == "auto" and is_float)
+    return x.dtype if is_exact else torch.float16
 
 
 def _packed_layers(block: Block, parts: Parts) -> list[Any] | None:
