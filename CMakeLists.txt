@@ -80,6 +80,16 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   gllm_add_isa(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
+# Most of a binding's compile time is pybind11's, so a target's are compiled as one. The twin is never built: it gives
+# clang-tidy a command for each source.
+function(gllm_compile_as_one target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(libraries ${target} LINK_LIBRARIES)
+  add_library(${target}_apart OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(${target}_apart PRIVATE ${libraries})
+endfunction()
+
 if(GLLM_MODULE)
   add_library(gllm_bindings STATIC
     csrc/bindings/arguments.cpp
@@ -89,6 +99,7 @@ if(GLLM_MODULE)
     csrc/bindings/strided.cpp
     csrc/bindings/tensor.cpp)
   target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
+  gllm_compile_as_one(gllm_bindings)
 
   pybind11_add_module(_native NO_EXTRAS
     csrc/bindings/block.cpp
@@ -97,6 +108,7 @@ if(GLLM_MODULE)
     csrc/bindings/cpu_module.cpp
     csrc/bindings/cpu_rows.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
+  gllm_compile_as_one(_native)
 endif()
 
 if(GLLM_CUDA)

@@ -68,6 +68,7 @@ pybind11_add_module(_native_cuda NO_EXTRAS
   ../bindings/cuda_module.cpp
   ../bindings/cuda_rows.cpp)
 target_link_libraries(_native_cuda PRIVATE gllm_cuda gllm_bindings)
+gllm_compile_as_one(_native_cuda)
 # The runtime is torch's if that has the same major version, and otherwise the toolkit's.
 cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH runtime_folder)
 set_target_properties(_native_cuda PROPERTIES BUILD_RPATH ${runtime_folder} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
