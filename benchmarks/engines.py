@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,9 +36,9 @@ class Engine:
         return best(runs)
 
     def _run(self, program: str, options: str, file: Path) -> str:
-        result = subprocess.run(
-            [self.folder / program, "-m", file, *options.split()], check=True, capture_output=True, errors="replace"
-        )
+        command = [self.folder.resolve() / program, "-m", file.resolve(), *options.split()]
+        with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs.
+            result = subprocess.run(command, cwd=folder, check=True, capture_output=True, errors="replace")
         return result.stdout + result.stderr
 
 
