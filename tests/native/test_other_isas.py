@@ -1,5 +1,6 @@
 """The kernels that this processor cannot run, against the reference."""
 
+import fcntl
 import platform
 import shutil
 import subprocess
@@ -43,10 +44,13 @@ def run(*command):
 
 def build(name, target, *options):
     tree = HERE.parents[1] / "build" / name
-    (tree / "CMakeCache.txt").unlink(missing_ok=True)  # it may name another environment's tools
     options += (f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_MAKE_PROGRAM={tool('ninja')}", "-DGLLM_WERROR=ON")
-    run(tool("cmake"), "-S", HERE, "-B", tree, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *options)
-    run(tool("cmake"), "--build", tree, "--target", target)
+    tree.mkdir(parents=True, exist_ok=True)
+    with (tree / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # against another worker
+        (tree / "CMakeCache.txt").unlink(missing_ok=True)  # it may name another environment's tools
+        run(tool("cmake"), "-S", HERE, "-B", tree, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *options)
+        run(tool("cmake"), "--build", tree, "--target", target)
     return tree / target
 
 
