@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string>
@@ -83,7 +84,8 @@ Heads view_table(const Strided& table, const Attention& call, int64_t rotary_dim
   return {table.data(), table.real_type(), table.stride(0), 0, table.stride(1)};
 }
 
-// `keys` and `values` end with room for the new tokens. The norms are in the order of cpu::Block.
+// `keys` and `values` end with room for the new tokens. `out` may have only the last ones. The norms are in the order
+// of cpu::Block.
 void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layers& gate_up, const Layer& down,
                const std::array<NormLayer, 6>& norms, float weight_offset, Name activation, py::handle cos,
                py::handle sin, py::handle keys, py::handle values, py::handle mask, float scale, float softcap,
@@ -117,13 +119,15 @@ void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layer
   call.heads = query_rows / call.head_dim;
   call.mask = view_mask(mask, call, {});
 
-  const auto contiguous = [&](py::handle tensor, const char* name) {
-    Rows rows = view_vector(tensor, name, checked_product(checked_product(call.batch, call.queries), hidden));
+  const auto contiguous = [&](py::handle tensor, const char* name, int64_t tokens) {
+    Rows rows = view_vector(tensor, name, checked_product(checked_product(call.batch, tokens), hidden));
     rows.stride = hidden;
     return rows;
   };
-  block.x = contiguous(x, "x");
-  block.out = contiguous(out, "out");
+  if (out.is_none()) throw py::value_error("out must be a tensor");
+  block.kept = std::clamp<int64_t>(Strided(out, "out", 3).size(1), 0, call.queries);
+  block.x = contiguous(x, "x", call.queries);
+  block.out = contiguous(out, "out", block.kept);
   std::tie(block.q, block.k, block.v) =
       std::tuple_cat(view_projections<3>(qkv, {query_rows, key_rows, key_rows}, hidden));
   block.output = view_projection(output, hidden, query_rows);
@@ -144,7 +148,7 @@ void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layer
 
   const cpu::Isa* isa = current_isa();
   if (isa == nullptr) throw py::value_error("the reference has no fused layer");
-  if (block.out.data == nullptr) throw py::value_error("x and out must hold at least one token");
+  if (call.batch == 0 || block.kept == 0) throw py::value_error("x and out must hold at least one token");
   threads = check_threads(threads);
   const py::gil_scoped_release release;
   cpu::run_block(*isa, block, threads);

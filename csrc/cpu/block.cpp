@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "cpu/attention/attention.h"
 #include "cpu/linear.h"
@@ -12,6 +13,11 @@
 
 namespace gllm::cpu {
 namespace {
+
+Heads from(Heads heads, int64_t batch, int64_t token) {
+  heads.data = static_cast<uint8_t*>(heads.data) + heads.offset(batch, 0, token) * size_of(heads.type);
+  return heads;
+}
 
 class Step {
  public:
@@ -46,6 +52,12 @@ class Step {
     add_into_out(branch, residual);
   }
 
+  void only_fill_cache() const {
+    normalize(block_.before_attention,
+              {.x = block_.x, .out = {branch_, Real::f32, hidden_}, .rows = tokens_, .columns = hidden_});
+    project(nullptr, inner_);
+  }
+
  private:
   Linear product(const Projection& layer, const float* x, float* y, Activation activation = Activation::none) const {
     return {x, layer.weight, layer.bias.data, y, tokens_, Real::f32, layer.bias.type, activation, layer.precision};
@@ -68,11 +80,6 @@ class Step {
     return {x, Real::f32, shape_.queries * heads * shape_.head_dim, shape_.head_dim, heads * shape_.head_dim};
   }
 
-  static Heads from(Heads heads, int64_t batch, int64_t token) {
-    heads.data = static_cast<uint8_t*>(heads.data) + heads.offset(batch, 0, token) * size_of(heads.type);
-    return heads;
-  }
-
   void rotate(const Heads& x, const Heads& out, int64_t heads, int64_t rotary_dim) const {
     for (int64_t batch = 0; batch < shape_.batch; ++batch) {
       const auto table = [&](const Heads& all) { return Rows{from(all, batch, 0).data, all.type, all.token_stride}; };
@@ -90,23 +97,29 @@ class Step {
     }
   }
 
-  void attend() const {
-    float* q = inner_;
-    float* k = q + tokens_ * block_.q.weight.rows;
+  // Keys and values pass through `scratch` into the cache. `q` is optional.
+  void project(float* q, float* scratch) const {
+    float* k = scratch;
     float* v = k + tokens_ * block_.k.weight.rows;
-    float* attended = v + tokens_ * block_.v.weight.rows;
     const std::array products = {product(block_.q, branch_, q), product(block_.k, branch_, k),
                                  product(block_.v, branch_, v)};
-    linears(isa_, products, threads_);
-    normalize_in_place(block_.q_norm, q, tokens_ * shape_.heads, shape_.head_dim);
+    linears(isa_, std::span(products).subspan(q == nullptr ? 1 : 0), threads_);
     normalize_in_place(block_.k_norm, k, tokens_ * shape_.key_heads, shape_.head_dim);
+    const int64_t first = shape_.keys - shape_.queries;
+    rotate(heads_of(k, shape_.key_heads), from(shape_.k, 0, first), shape_.key_heads, block_.rotary_dim);
+    rotate(heads_of(v, shape_.key_heads), from(shape_.v, 0, first), shape_.key_heads, 0);
+  }
+
+  void attend() const {
+    float* q = inner_;
+    float* attended = q + tokens_ * block_.q.weight.rows;
+    project(q, attended + tokens_ * block_.q.weight.rows);
+    normalize_in_place(block_.q_norm, q, tokens_ * shape_.heads, shape_.head_dim);
 
     Attention call = shape_;
     call.q = heads_of(q, call.heads);
     call.out = heads_of(attended, call.heads);
     rotate(call.q, call.q, call.heads, block_.rotary_dim);
-    rotate(heads_of(k, call.key_heads), from(call.k, 0, call.keys - call.queries), call.key_heads, block_.rotary_dim);
-    rotate(heads_of(v, call.key_heads), from(call.v, 0, call.keys - call.queries), call.key_heads, 0);
     attention(isa_, call, threads_);
     linear(isa_, product(block_.output, attended, branch_), threads_);
   }
@@ -139,6 +152,27 @@ class Step {
 
 }  // namespace
 
-void run_block(const Isa& isa, const Block& block, int threads) { Step(isa, block, threads).run(); }
+void run_block(const Isa& isa, const Block& block, int threads) {
+  const int64_t skipped = block.attention.queries - block.kept;
+  if (skipped == 0) return Step(isa, block, threads).run();
+  Step(isa, block, threads).only_fill_cache();
+
+  const int64_t token_bytes = block.x.stride * size_of(block.x.type);
+  std::vector<uint8_t> x;
+  for (int64_t batch = 1; batch <= block.attention.batch; ++batch) {
+    const uint8_t* end = static_cast<const uint8_t*>(block.x.data) + batch * block.attention.queries * token_bytes;
+    x.insert(x.end(), end - block.kept * token_bytes, end);
+  }
+  Block last = block;
+  last.x.data = x.data();
+  last.cos = from(block.cos, 0, skipped);
+  last.sin = from(block.sin, 0, skipped);
+  last.attention.queries = block.kept;
+  if (Mask& mask = last.attention.mask; mask.data != nullptr) {
+    const int size = mask.type == Real::none ? 1 : size_of(mask.type);
+    mask.data = static_cast<const uint8_t*>(mask.data) + skipped * mask.query_stride * size;
+  }
+  Step(isa, last, threads).run();
+}
 
 }  // namespace gllm::cpu

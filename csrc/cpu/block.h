@@ -20,11 +20,14 @@ struct Normalizer {
   float eps = 0;
 };
 
-//     h   = x + after_attention(output(attention(rope(q_norm(q(n))), rope(k_norm(k(n))), v(n))))   n =
-//     before_attention(x) out = h + after_mlp(down(activation(gate(m)) * up(m))) m = before_mlp(h)
+//     n   = before_attention(x)
+//     h   = x + after_attention(output(attention(rope(q_norm(q(n))), rope(k_norm(k(n))), v(n))))
+//     m   = before_mlp(h)
+//     out = h + after_mlp(down(activation(gate(m)) * up(m)))
 struct Block {
-  Rows x;  // [batch * queries][hidden]
-  Rows out;
+  Rows x;        // [batch * queries][hidden]
+  Rows out;      // [batch * kept][hidden]
+  int64_t kept;  // Of each sequence, only so many last tokens get a result.
   Projection q, k, v, output, gate, up, down;
   Normalizer before_attention, q_norm, k_norm, after_attention, before_mlp, after_mlp;
   float weight_offset;  // of all the norms

@@ -78,6 +78,8 @@ class Operator(Generic[Result]):
         return out
 
     def _new_result(self, first: Tensor, shape: Sequence[int]) -> Tensor:
+        if shape == first.shape and first.is_contiguous():
+            return torch.empty_like(first)  # the quickest
         return first.new_empty(*shape) if shape else first.new_empty(())  # torch parses separate sizes twice as fast
 
     def _suits_kernel(self, result: Tensor) -> bool:

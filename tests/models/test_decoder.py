@@ -27,10 +27,10 @@ GREEDY = {"max_new_tokens": 12, "eos_token_id": None, "do_sample": False}
 def ways(monkeypatch):
     """Counts the layers that each executor has run."""
     counts = Counter()
-    for name in ("_run_natively", "_run_operators"):
+    for way, name in {"natively": "_native_call", "operators": "_run_operators"}.items():
 
-        def counted(*arguments, name=name, run=getattr(execute, name)):  # noqa: B008
-            counts[name.removeprefix("_run_")] += 1
+        def counted(*arguments, way=way, run=getattr(execute, name)):  # noqa: B008
+            counts[way] += 1
             return run(*arguments)
 
         monkeypatch.setattr(execute, name, counted)
@@ -79,6 +79,68 @@ def test_generating_from_a_padded_batch(name, options, ways):
     model, plain = pair(name)
     assert_close(generated_logits(model, padded(35), **options), generated_logits(plain, padded(35), **options))
     assert list(ways) == ["operators" if "cache_implementation" in options else "natively"]
+
+
+@each_model
+def test_the_last_layer_spares_the_tokens_that_get_no_logits(name, monkeypatch):
+    (model, plain), inputs, lengths = pair(name), padded(21), []
+
+    def noted(*arguments, run=_native.run_block):
+        lengths.append(arguments[15].shape[1])
+        run(*arguments)
+
+    monkeypatch.setattr(_native, "run_block", noted)
+    ours, theirs = model(**inputs, logits_to_keep=3), plain(**inputs)
+    assert lengths[-2:] == [21, 3]
+    assert_close(ours.logits, theirs.logits[:, -3:])
+    assert_close(*(output.past_key_values.layers[-1].values for output in (ours, theirs)))
+
+
+@pytest.mark.parametrize("watched", ["model", "model.norm", "model.layers.1", None])
+def test_whoever_watches_the_last_layer_sees_all_its_tokens(watched):
+    model, ids, seen = pair("llama3")[0], token_ids(length=9), []
+    if watched is None:
+        seen.append(model(ids, logits_to_keep=1, output_hidden_states=True).hidden_states[-1])
+    else:
+        model.get_submodule(watched).register_forward_hook(lambda *given: seen.append(given[2]))
+        model(ids, logits_to_keep=1)
+    assert getattr(seen[0], "last_hidden_state", seen[0]).shape[1] == 9
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_hook_between_layers_sees_finished_states(index):
+    seen = []
+    for model in pair("llama3"):
+        model.model.layers[index].register_forward_pre_hook(lambda _, given: seen.append(given[0].clone()))
+        model.model.layers[index].register_forward_hook(lambda *given: seen.append(given[2].clone()))
+        model(token_ids(length=2))
+    assert_close(seen[:2], seen[2:])
+
+
+@pytest.mark.parametrize("change", ["adapter", "hook"])
+def test_a_layer_that_is_not_native_waits_for_those_that_are(change):
+    logits = []
+    for model in pair("llama3"):
+        torch.manual_seed(1)
+        mlp = model.model.layers[1].mlp
+        if change == "adapter":
+            mlp.up_proj = Adapter(mlp.up_proj).requires_grad_(False)
+        else:
+            mlp.register_forward_hook(lambda *given: 2 * given[2])
+        logits.append(model(token_ids(length=2)).logits)
+    assert_close(*logits)
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma2", "gemma3"])
+@pytest.mark.parametrize("inputs", [padded(35), {"input_ids": token_ids(length=35)}], ids=["padded", "full"])
+def test_torchs_attention_can_stand_in(name, inputs, monkeypatch):
+    monkeypatch.setenv("GLLM_CPU_ISA", "reference")  # for the sequence of operators, as on CUDA
+    model, peer, calls = pair(name)[0], torch.nn.functional.scaled_dot_product_attention, []
+    expected = generated_logits(model, inputs, max_new_tokens=2)
+    monkeypatch.setattr(execute, "_prefers_torch", lambda _: True)
+    monkeypatch.setattr(execute.F, "scaled_dot_product_attention", lambda *a, **k: calls.append(a) or peer(*a, **k))
+    assert_close(generated_logits(model, inputs, max_new_tokens=2), expected)
+    assert bool(calls) == (name != "gemma2")  # which has a soft cap
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "gemma3"])

@@ -26,6 +26,9 @@ inline Ints round_to_int(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
 inline Words widen_u16(const void* at) { return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(at))); }
+inline void store_u16(void* at, Words x) {
+  store(at, _mm_packus_epi32(_mm256_castsi256_si128(as<__m256i>(x)), _mm256_extracti128_si256(as<__m256i>(x), 1)));
+}
 inline Floats load_f16(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 inline void store_f16(void* at, Floats x) { store(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 

@@ -34,8 +34,7 @@ inline Floats load_reals(const void* at) {
 inline void store_bf16(void* at, Floats x) {
   const auto bits = as<Words>(x);
   const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  const auto is_nan = as<Ints>(bits & 0x7fffffff) > 0x7f800000;
-  store(at, __builtin_convertvector(is_nan ? splat(0x7fc0u) : rounded, HalfWords));
+  store_u16(at, x != x ? splat(0x7fc0u) : rounded);  // NOLINT(misc-redundant-expression): true of NaN alone
 }
 
 inline int element_bytes(Real type) { return type == Real::f32 ? 4 : 2; }

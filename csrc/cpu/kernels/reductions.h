@@ -66,14 +66,17 @@ template <Real Type, bool IsCentered>
       const Row<Type> a(call.x, row), b(call.residual, row);
       for_each_span(call.columns, [&](Span span) { x.set(span, a[span] + b[span]); });
     }
-    // The mean is kept in two parts, since its rounding error may be as large as the deviations from it.
     float mean = 0, rest = 0;
     const auto deviation = [&](Span span) { return IsCentered ? x[span] - mean - rest : x[span]; };
-    if constexpr (IsCentered) {
-      mean = mean_of(deviation);
+    const auto square = [&](Span span) { return deviation(span) * deviation(span); };
+    if constexpr (IsCentered) mean = mean_of(deviation);
+    float variance = mean_of(square);
+    // A large mean is kept in two parts, since its rounding error may be as large as the deviations from it.
+    if (IsCentered && 16 * mean * mean > variance) {
       rest = mean_of(deviation);
+      variance = mean_of(square);
     }
-    const float variance = mean_of([&](Span span) { return deviation(span) * deviation(span); }) + call.eps;
+    variance += call.eps;
     const float scale = variance == 0 ? 0 : 1 / __builtin_sqrtf(variance);
     for_each_span(call.columns, [&](Span span) {
       const Floats gain = (call.weight.data != nullptr ? weight[span] : splat(1.0f)) + call.weight_offset;

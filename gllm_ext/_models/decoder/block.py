@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -32,13 +33,12 @@ class Block:
     head_dim: int
     is_tiled: bool  # any matrix that has several projections can be cut between its tiles
 
-    @property
+    @cached_property
     def projections(self) -> tuple[str, ...]:
         return *self.qkv, "o_proj", *self.gate_up, "down_proj"
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
     """What a layer is given besides its hidden states."""
 
     cos: Tensor

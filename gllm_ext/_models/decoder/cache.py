@@ -5,6 +5,7 @@ cropping or beam search, is noticed, and what they hold is moved to new buffers.
 """
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,12 +31,19 @@ class _Buffers:
         # A cache that inference mode made may go on outside it.
         with torch.inference_mode(False):
             both = like.new_empty((2, batch, heads, self.capacity, head_dim), dtype=layer.keys.dtype if held else dtype)
-            self.keys, self.values = both[0], both[1]
+            self._both = both
         if both.is_cpu and held + tokens > _LEAST_ROOM:  # They would make all the room resident.
             _native.ask_for_huge_pages(both.view(torch.uint8))
         if held:
-            self.keys[:, :, :held], self.values[:, :, :held] = layer.keys.detach(), layer.values.detach()
+            both[0, :, :, :held], both[1, :, :, :held] = layer.keys.detach(), layer.values.detach()
         self.held = held
+        self._values_offset, self._strides = both.stride(0), both.stride()[1:]
+
+    def views(self, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """Of some tokens' keys and values. `narrow` would take three times as long."""
+        batch, heads, head_dim = self.shape
+        view, shape, offset = self._both.as_strided, (batch, heads, count, head_dim), first * head_dim
+        return view(shape, self._strides, offset), view(shape, self._strides, self._values_offset + offset)
 
 
 # By the identity of the keys that a layer was last given, with weak references to those and to its values. So buffers
@@ -48,8 +56,10 @@ class Room:
 
     __slots__ = "_buffers", "_layer", "_tokens", "keys", "values"
 
-    def __init__(self, layer: Any, shape: tuple[int, ...], tokens: int, like: Tensor, dtype: torch.dtype) -> None:
-        """`shape` is the batch, the heads and their size. `dtype` is for an empty cache."""
+    def __init__(
+        self, layer: Any, shape: tuple[int, ...], tokens: int, like: Tensor, dtype: Callable[[], torch.dtype]
+    ) -> None:
+        """`shape` is the batch, the heads and their size. `dtype` is asked only for new buffers."""
         buffers, _, values = _free_buffers.pop(id(layer.keys), (None, None, None))
         if (
             buffers is None
@@ -58,9 +68,9 @@ class Room:
             or buffers.end + tokens > buffers.capacity
             or buffers.shape != shape
         ):
-            buffers = _Buffers(layer, shape, tokens, like, dtype)
+            buffers = _Buffers(layer, shape, tokens, like, dtype())
         first, count = buffers.end - buffers.held, buffers.held + tokens
-        self.keys, self.values = buffers.keys.narrow(2, first, count), buffers.values.narrow(2, first, count)
+        self.keys, self.values = buffers.views(first, count)
         self._layer, self._buffers, self._tokens = layer, buffers, tokens
 
     def keep(self) -> None:
@@ -73,7 +83,7 @@ class Room:
             layer.cumulative_length += self._tokens
             if buffers.held >= layer.sliding_window:
                 buffers.held = layer.sliding_window - 1
-                keys, values = (both.narrow(2, -buffers.held, buffers.held) for both in (keys, values))
+                keys, values = buffers.views(buffers.end - buffers.held, buffers.held)
         layer.keys, layer.values = keys, values
         # After a long prompt, a short window should not hold on to all of it.
         if buffers.capacity <= 2 * (buffers.held + _LEAST_ROOM):

@@ -1,8 +1,10 @@
 """The two ways to run a Block: as one native call on the CPU, and as a sequence of operators anywhere."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gllm_ext import _native, nn, ops
@@ -13,23 +15,49 @@ from gllm_ext._models.decoder.cache import Room, growable_layer
 from gllm_ext._tensor import QuantizedTensor
 
 _FLOAT_FORMATS = frozenset(name for name, info in formats().items() if info.block_size == 1)
+_SETTINGS = itemgetter("_parameters", "precision", "activation")
+_MAX_DECODE_QUERIES = 8
 
 
-def run(block: Block, parts: Parts, x: Tensor, inputs: Inputs) -> Tensor:
+class Backlog:
+    """Native calls whose results are allocated, but not yet computed.
+
+    Streaming a layer's weights empties the caches, and Python that runs after each takes half as long again.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, ...]] = []
+        self.rooms: list[Room] = []
+
+    def clear(self) -> None:
+        calls, rooms, self.calls, self.rooms = self.calls, self.rooms, [], []
+        for arguments in calls:
+            _native.run_block(*arguments)
+        for room in rooms:
+            room.keep()
+
+
+def run(block: Block, parts: Parts, x: Tensor, inputs: Inputs, backlog: Backlog, kept_tokens: int) -> Tensor:
+    """The result is there once the backlog is cleared. It may have only the last `kept_tokens`."""
     attention = parts["self_attn"].__dict__
     softcap = attention["attn_logit_softcapping"] if block.has_softcap else None
     room = None
     if inputs.cache is not None and (layer := growable_layer(inputs.cache, attention["layer_idx"])) is not None:
         batch, tokens, _ = x.shape
-        room = Room(layer, (batch, block.key_heads, block.head_dim), tokens, x, _cache_dtype(parts[block.qkv[0]], x))
+        room = Room(
+            layer, (batch, block.key_heads, block.head_dim), tokens, x, lambda: _cache_dtype(parts[block.qkv[0]], x)
+        )
 
     is_native = _has_native_block(x) and block.is_tiled and (room is not None or inputs.cache is None)
     if is_native and (layers := _packed_layers(block, parts)) is not None:
-        out = _run_natively(block, parts, layers, x, inputs, room, attention["scaling"], softcap)
+        x = x.contiguous()
+        out = x.new_empty(len(x), kept_tokens, x.shape[2]) if 0 < kept_tokens < x.shape[1] else torch.empty_like(x)
+        backlog.calls.append(_native_call(block, parts, layers, x, inputs, room, attention["scaling"], softcap, out))
     else:
+        backlog.clear()
         out = _run_operators(block, parts, x, inputs, room, attention["scaling"], softcap)
     if room is not None:
-        room.keep()
+        backlog.rooms.append(room)
     return out
 
 
@@ -49,17 +77,17 @@ def _cache_dtype(projection: Any, x: Tensor) -> torch.dtype:
 def _packed_layers(block: Block, parts: Parts) -> list[Any] | None:
     layers: list[Any] = []
     for name in block.projections:
-        layer = parts[name]
-        if type(layer) is not nn.Linear or layer.activation is not None:
+        if type(layer := parts[name]) is not nn.Linear:
             return None
-        weight: Any = layer._parameters.get("weight")
-        if type(weight) is not QuantizedTensor or "bias" not in layer._parameters:
+        parameters, precision, activation = _SETTINGS(layer.__dict__)  # A module's attributes are slow to read.
+        weight = parameters.get("weight")
+        if type(weight) is not QuantizedTensor or "bias" not in parameters or activation is not None:
             return None
-        layers.append((weight._packed, weight.format, weight._matrix, layer._parameters["bias"], layer.precision))
+        layers.append((weight._packed, weight.format, weight._matrix, parameters["bias"], precision))
     return layers
 
 
-def _run_natively(
+def _native_call(
     block: Block,
     parts: Parts,
     layers: list[Any],
@@ -68,7 +96,8 @@ def _run_natively(
     room: Room | None,
     scale: float,
     softcap: float | None,
-) -> Tensor:
+    out: Tensor,
+) -> tuple[Any, ...]:
     if room is None:
         shape = 2, len(x), block.key_heads, x.shape[1], block.head_dim
         keys, values = x.new_empty(shape, dtype=_cache_dtype(parts[block.qkv[0]], x))
@@ -78,14 +107,12 @@ def _run_natively(
         None if name is None else (parts[name]._parameters["weight"], parts[name].__dict__[block.eps_name])
         for name in block.norms
     ]
-    x, count = x.contiguous(), len(block.qkv)
-    out = torch.empty_like(x)
+    count = len(block.qkv)
     qkv, output, gate_up, down = layers[:count], layers[count], layers[count + 1 : -1], layers[-1]
-    _native.run_block(
+    return (
         x, qkv, output, gate_up, down, norms, block.weight_offset, block.activation,
         inputs.cos, inputs.sin, keys, values, inputs.mask, scale, softcap or 0.0, out, torch.get_num_threads(),
     )  # fmt: skip
-    return out
 
 
 def _run_operators(
@@ -124,13 +151,31 @@ def _run_operators(
         k, v = inputs.cache.update(k, v, parts["self_attn"].layer_idx)
         if inputs.mask is None and tokens > 1:  # The first tokens of a static cache.
             k, v = k[:, :, :tokens], v[:, :, :tokens]
-    attended = ops.attention(q, k, v, causal=inputs.mask is None, mask=inputs.mask, scale=scale, softcap=softcap)
+    attended = _attend(q, k, v, inputs.mask, scale, softcap)
     branch = normalize(after_attention, parts["o_proj"](attended.transpose(1, 2).flatten(2)))
 
     normed, residual = ops.add_rms_norm(branch, x, **settings(before_mlp))
     gate, up = project(block.gate_up, normed, (1, 1))
     gated = ops.swiglu(gate, up) if block.activation == "silu" else ops.vec_mul(_GATES[block.activation](gate), up)
     return ops.vec_add(normalize(after_mlp, parts["down_proj"](gated)), residual)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None) -> Tensor:
+    # torch has no soft cap, and aligns its causal mask to the first key.
+    has_peer = softcap is None and k.dtype == q.dtype and (mask is not None or k.shape[2] == q.shape[2])
+    if not (has_peer and _prefers_torch(q)):
+        return ops.attention(q, k, v, causal=mask is None, mask=mask, scale=scale, softcap=softcap)
+    # With shared heads, torch would fall back on a kernel that holds all the scores.
+    k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], 1) for heads in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+
+
+def _prefers_torch(q: Tensor) -> bool:
+    """For the prompts that torch has a tiled kernel for, and we have only the one for decoding."""
+    if not q.is_cuda or q.shape[2] <= _MAX_DECODE_QUERIES:
+        return False
+    is_volta = torch.cuda.get_device_capability(q.device) < (7, 5)
+    return q.dtype == torch.float32 or (q.dtype == torch.float16 and is_volta)
 
 
 _GATES: dict[str, Any] = {"relu": ops.relu, "gelu": ops.gelu, "gelu_tanh": lambda x: ops.gelu(x, approximate="tanh")}

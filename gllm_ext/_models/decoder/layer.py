@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,31 +22,56 @@ _KNOWN = {
     *("position_embeddings", "attention_mask", "cache", "past_key_values", "output_attentions"),
     *("position_ids", "cache_position", "use_cache", "output_hidden_states", "return_dict"),
 }
-_first_forwards: dict[type[Module], Any] = {}
+_WALK = "gllm_walk"  # an argument of our own, which a model hands down to its layers
+_MAX_DEFERRED_TOKENS = 16  # All the layers' results are held at once.
+_first_forwards: dict[type[Module], Any] = {}  # as they were at loading, before anybody patched the classes
+
+
+class _Walk(NamedTuple):
+    """One pass through a model's layers."""
+
+    last_layer: Module
+    kept_tokens: int  # If not 0, only so many last tokens get logits.
+    is_deferred: bool  # The backlog waits for the last layer.
+    backlog: execute.Backlog
 
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
     return kwargs.get("cache", kwargs.get("past_key_values"))
 
 
-def _first_forward(kind: type[Module]) -> Any:
-    """As it was when a model was first loaded, before anybody patched the class."""
-    return _first_forwards.setdefault(kind, kind.forward)
+def _has_foreign_hooks(state: dict[str, Any]) -> bool:
+    """transformers leaves its own in place for good, once any output has been asked for."""
+    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in state["_forward_hooks"].values())
 
 
 class _FusedLayer(Module):
     _block: Block
     _original: type[Module]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._note_forwards()
+
+    def _note_forwards(self) -> None:
+        for kind in (type(self), self._original, *self._block.types.values()):
+            _first_forwards.setdefault(kind, kind.forward)
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        walk = kwargs.pop(_WALK, None)
         # This comes first, since a compiler should trace none of the rest.
         if is_unobserved(hidden_states) and not args and self._is_plain_call(hidden_states, kwargs):
             parts = parts_of(self)
             if self._is_untouched(parts, kwargs):
-                cos, sin = kwargs["position_embeddings"]
-                return execute.run(
-                    self._block, parts, hidden_states, Inputs(cos, sin, kwargs.get("attention_mask"), _cache_in(kwargs))
-                )
+                walk = walk or _Walk(self, 0, False, execute.Backlog())
+                is_last, (cos, sin) = self is walk.last_layer, kwargs["position_embeddings"]
+                inputs = Inputs(cos, sin, kwargs.get("attention_mask"), _cache_in(kwargs))
+                out = execute.run(self._block, parts, hidden_states, inputs, walk.backlog, is_last * walk.kept_tokens)
+                if is_last or not walk.is_deferred:
+                    walk.backlog.clear()
+                return out
+        if walk is not None:
+            walk.backlog.clear()
         return super().forward(hidden_states, *args, **kwargs)
 
     def _is_plain_call(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
@@ -73,23 +98,18 @@ class _FusedLayer(Module):
         if _global_forward_hooks or _global_forward_pre_hooks:
             return False
         original: Any = self._original
-        if original.forward is not _first_forward(original) or not getattr(parts["self_attn"], "is_causal", False):
+        attention = parts["self_attn"].__dict__
+        if original.forward is not _first_forwards.get(original) or not attention.get("is_causal"):
             return False
         for name, expected in self._block.types.items():
-            if type(parts.get(name)) is not expected or expected.forward is not _first_forward(expected):
+            if type(parts.get(name)) is not expected or expected.forward is not _first_forwards.get(expected):
                 return False
-        config = parts["self_attn"].config
-        for part in parts.values():
-            state = part.__dict__
+        config = attention["config"]
+        for state in map(vars, parts.values()):
             if state["_forward_pre_hooks"] or "forward" in state:
                 return False
-            # transformers leaves its own hooks in place for good, once any output has been asked for.
             if state["_forward_hooks"] and (
-                kwargs.get("output_attentions", config.output_attentions)
-                or any(
-                    getattr(hook, "__name__", "") != "output_capturing_hook"
-                    for hook in state["_forward_hooks"].values()
-                )
+                _has_foreign_hooks(state) or kwargs.get("output_attentions", config.output_attentions)
             ):
                 return False
         # Other kinds of attention give masks another meaning. Reading a configuration the usual way is slow.
@@ -112,10 +132,43 @@ def __getattr__(name: str) -> type[_FusedLayer]:
     return _fused_class(name)
 
 
-def fuse(model: Module) -> None:
+def _plan_walk(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A hook that gives the layers a _Walk, if nobody else can see what passes between them."""
+    ids = args[0] if args else kwargs.get("input_ids")
+    if type(ids) is not Tensor or not is_unobserved(ids) or not ids.is_cpu or len(args) > 1:
+        return None
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return None
+    base, config = model.model, model.config
+    if kwargs.get("labels") is not None or kwargs.get("output_hidden_states") or config.output_hidden_states:
+        return None
+    if not (_is_plain(model) and _is_plain(base) and _is_plain(base.norm)):
+        return None
+    layers = list(base.layers)[: config.num_hidden_layers]
+    if not layers or layers[-1] in layers[:-1]:
+        return None
+    if not all(isinstance(layer, _FusedLayer) and _is_plain(layer) for layer in layers):
+        return None
+    kept = kwargs.get("logits_to_keep")
+    walk = _Walk(layers[-1], kept if type(kept) is int else 0, ids.numel() <= _MAX_DEFERRED_TOKENS, execute.Backlog())
+    return args, kwargs | {_WALK: walk}
+
+
+def _is_plain(module: Module) -> bool:
+    state = vars(module)
+    if state["_forward_hooks"] and _has_foreign_hooks(state):
+        return False
+    if state["_forward_pre_hooks"] and list(state["_forward_pre_hooks"].values()) != [_plan_walk]:
+        return False
+    return "forward" not in state and type(module).forward is _first_forwards.get(type(module))
+
+
+def fuse(model: Any) -> None:
     for layer in model.modules():
         if (name := type(layer).__name__) in _MODELS and (block := describe(layer)) is not None:
-            for kind in (type(layer), *block.types.values()):
-                _first_forward(kind)
             layer.__class__ = _fused_class(name)
-            layer._block = block  # type: ignore[assignment]
+            layer._block = block
+            layer._note_forwards()
+    for kind in {type(model), type(model.model), type(model.model.norm)}:
+        _first_forwards.setdefault(kind, kind.forward)
+    model.register_forward_pre_hook(_plan_walk, with_kwargs=True)
