@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gllm_ext import ops
 from gllm_ext._formats import format_info
 from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES
 from gllm_ext._tensor import QuantizedTensor, embedding, linear
@@ -17,6 +18,21 @@ _ROWS, _COLUMNS = 21, 2400  # about; neither fills its tiles, and a GPU's warps 
 _TOKENS = (1, 3, 8, 21, 70)  # Each has another kernel on some device.
 # Of each output, relative to the root of the sum of its squared terms.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
+
+_X, _KEYS = (_ROWS, _COLUMNS + 1), (2, 2, 300, 64)
+_UNARY = "silu", "relu", "tanh", "exp", "gelu", "softmax", "vec_sum", "vec_max", "vec_sum_squares"
+_OPERATORS: list[tuple[str, Callable[..., Tensor], list[tuple[int, ...]]]] = [
+    *((name, getattr(ops, name), [_X]) for name in _UNARY),
+    *((name, getattr(ops, name), [_X, _X]) for name in ("vec_add", "vec_sub", "vec_mul", "vec_dot", "swiglu")),
+    ("vec_scale", partial(ops.vec_scale, s=0.3), [_X]),
+    ("vec_axpy", partial(ops.vec_axpy, 0.3), [_X, _X]),
+    ("rms_norm", partial(ops.rms_norm, eps=1e-5), [_X, _X[1:]]),
+    ("layer_norm", partial(ops.layer_norm, eps=1e-5), [_X, _X[1:], _X[1:]]),
+    ("add_rms_norm", lambda *inputs: torch.stack(ops.add_rms_norm(*inputs, eps=1e-5)), [_X, _X, _X[1:]]),  # type: ignore[misc]
+    ("rope", ops.rope, [(_ROWS, 3, 96), (_ROWS, 40), (_ROWS, 40)]),
+    ("attention of a prompt", partial(ops.attention, causal=True), [(2, 4, 70, 64), _KEYS, _KEYS]),
+    ("attention of one token", partial(ops.attention, causal=True), [(2, 4, 1, 64), _KEYS, _KEYS]),
+]
 
 
 @contextmanager
@@ -86,6 +102,32 @@ class FormatCheck:
                     product = partial(_product, bias=bias, activation=activation, precision=precision)
                     name = f"linear of {tokens} tokens in {dtype}, precision {precision}"
                     yield _Case(name, partial(product, x), product(x.float(), weight), _TOLERANCES[dtype] * size)
+
+
+class OperatorCheck:
+    """The same for the row operators and attention."""
+
+    def __init__(self) -> None:
+        self._random = torch.Generator().manual_seed(0)
+        with cpu_isa("reference"):
+            self._cases = [
+                (f"{name} in {dtype}", run, inputs, run(*(tensor.float() for tensor in inputs)))
+                for dtype in COMPUTE_DTYPES
+                for name, run, shapes in _OPERATORS
+                for inputs in [[torch.randn(shape, generator=self._random).to(dtype) for shape in shapes]]
+            ]
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def failures(self, device: torch.device | str) -> list[str]:
+        wrong = []
+        for name, run, inputs, expected in self._cases:
+            actual = run(*(tensor.to(device) for tensor in inputs)).cpu()
+            size = expected.abs() + expected.square().mean().sqrt()
+            if not ((actual - expected).abs() <= _TOLERANCES[actual.dtype] * size).all():
+                wrong.append(name)
+        return wrong
 
 
 def _product(x: Tensor, weight: QuantizedTensor, *, bias: Tensor, activation: str | None, precision: str) -> Tensor:

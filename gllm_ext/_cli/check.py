@@ -9,7 +9,7 @@ from gllm_ext import _native
 from gllm_ext._devices import device_info, usable_gpus
 from gllm_ext._errors import DeviceNotFoundError, Error
 from gllm_ext._formats import formats
-from gllm_ext._selfcheck import FormatCheck, cpu_isa
+from gllm_ext._selfcheck import FormatCheck, OperatorCheck, cpu_isa
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     torch.set_float32_matmul_precision("highest")  # The environment may have allowed TF32.
-    checks = [FormatCheck(format) for format in formats()]
+    checks: list[FormatCheck | OperatorCheck] = [*map(FormatCheck, formats()), OperatorCheck()]
     failures = 0
     for isa, is_supported in _native.isas().items():
         if is_supported and isa != "reference":
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise Error(f"{failures} results differ from the reference")
 
 
-def _check(checks: Sequence[FormatCheck], device: torch.device) -> int:
+def _check(checks: Sequence[FormatCheck | OperatorCheck], device: torch.device) -> int:
     info = device_info(device)
     failures = [failure for check in checks for failure in check.failures(device)]
     total = sum(map(len, checks))

@@ -203,3 +203,12 @@ def test_check_passes_and_notices_a_wrong_kernel(run, monkeypatch):
     output = run("check", status=1)
     assert "wrong: q4_k: linear of 1 tokens in torch.float32" in output.out
     assert "results differ from the reference" in output.err
+
+
+def test_check_notices_a_wrong_operator(run, monkeypatch):
+    def slightly_off(x):
+        return gllm_ext.ops.silu(x) + (gllm_ext.device_info().capability != "reference") * 0.001
+
+    monkeypatch.setattr(check, "formats", list)
+    monkeypatch.setattr(_selfcheck, "_OPERATORS", [("silu", slightly_off, [(3, 50)])])
+    assert "wrong: silu in torch.float32" in run("check", status=1).out

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from gllm_ext import ops
+from gllm_ext._selfcheck import OperatorCheck
 from support.operator_checks import OperatorChecks, far_apart_rows
 from support.operators import BF16, CASES, F16, F32, assert_within
 from support.products import TOLERANCES
@@ -70,3 +71,9 @@ def test_a_gemm_with_bias_and_activation(card, is_packed):
     assert_within(actual, F.gelu(a.double() @ b.double() + bias), TOLERANCES[F16] * size)
     if card.device == "cpu":
         assert card.kernels() == [f"{card.target.families[0].unit}_kernel"]
+
+
+def test_the_self_check_passes(card):
+    self_check = OperatorCheck()
+    with card.active():
+        assert self_check.failures(card.device) == []
