@@ -44,7 +44,9 @@ target_compile_options(gllm_headers INTERFACE
 add_library(gllm_portable STATIC
   csrc/cpu/attention/attention.cpp
   csrc/cpu/block.cpp
+  csrc/cpu/experts.cpp
   csrc/cpu/linear.cpp
+  csrc/cpu/lookup.cpp
   csrc/cpu/quantize.cpp
   csrc/cpu/reference/attention.cpp
   csrc/cpu/reference/reference.cpp

@@ -4,12 +4,13 @@ import re
 
 import torch
 
-from gllm_ext._backends import cuda
+from gllm_ext._backends import cuda, lookup
 from gllm_ext._devices import check_device
 from gllm_ext._errors import DeviceNotFoundError
-from gllm_ext._formats import format_info
+from gllm_ext._formats import CARRIERS, format_info
 from gllm_ext._options import check_activation, check_dtype, check_precision
 from gllm_ext._planner import Plan, Target, plan_for, target_of
+from gllm_ext._planner.occupancy import round_up
 
 _MOST_OF_ANYTHING = 1 << 30
 
@@ -31,19 +32,23 @@ def explain(
     the current GPU and this build.
     """
     info = format_info(format)
+    if info.name in lookup.BITS:
+        raise ValueError(f"{info.name} has no plans: up to 8 tokens take its own GEMV, and more take cuBLAS")
     for name, size in (("m", m), ("n", n), ("k", k)):
         if not isinstance(size, int) or isinstance(size, bool):
             raise TypeError(f"{name} must be an integer, not {type(size).__name__}")
         if not 1 <= size <= _MOST_OF_ANYTHING:
             raise ValueError(f"{name} must be from 1 to 2^30, not {size}")
-    info.row_bytes(k)
+    if info.ggml_type is not None:
+        info.row_bytes(k)
+    k = round_up(k, info.block_size)
     check_dtype(dtype, "dtype")
     check_activation(activation)
     check_precision(precision)
     # Rounded activations go on as f32.
     dtype = torch.float32 if precision == "int8" else dtype
     target = _current_target() if arch is None else target_of(_parse_arch(arch))
-    return plan_for(target, info.name, m, n, k, dtype, activation is not None)
+    return plan_for(target, CARRIERS.get(info.name, info.name), m, n, k, dtype, activation is not None)
 
 
 def _parse_arch(arch: str) -> int:

@@ -1,7 +1,7 @@
 """The table of formats, as the native module describes them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from gllm_ext import _native
@@ -10,7 +10,8 @@ from gllm_ext import _native
 @dataclass(frozen=True)
 class FormatInfo:
     name: str
-    ggml_type: int
+    ggml_type: int | None
+    """None for a format whose scales lie apart from its codes. Its sizes are then those with groups of 128."""
     block_size: int
     """Weights in a block. A row is a whole number of blocks."""
     block_bytes: int
@@ -23,6 +24,10 @@ class FormatInfo:
     def bits_per_weight(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
+    def divides(self, columns: int) -> bool:
+        """Whether rows may have that length."""
+        return self.ggml_type is None or columns % self.block_size == 0
+
     def row_bytes(self, columns: int) -> int:
         if columns % self.block_size:
             raise ValueError(f"{self.name} needs rows of a multiple of {self.block_size} weights, not {columns}")
@@ -34,7 +39,23 @@ class FormatInfo:
         return row_bytes // self.block_bytes * self.block_size
 
 
-_FORMATS = {fields[0]: FormatInfo(*fields) for fields in _native.formats()}
+# What the kernels know: ggml's formats, and private ones whose names begin with an underscore.
+LAYOUTS = {name: FormatInfo(name, kind if kind >= 0 else None, *rest) for name, kind, *rest in _native.formats()}  # type: ignore[arg-type]
+# The layout that usually carries each of the formats that have parts.
+CARRIERS = {
+    "awq4": "_int4x128",
+    **{f"gptq{bits}": f"_int{bits}x128" for bits in (2, 3, 4, 8)},
+    **{f"int{bits}": f"_int{bits}x128" for bits in (8, 4, 2)},
+    "int1": "q1_0",
+    "fp8_e5m2": "_e5m2x128",
+}
+GROUPED_FORMATS = ("int8", "int4", "int2", "int1", "fp8_e4m3", "fp8_e5m2")  # that `quantize` writes, in any groups
+_FORMATS = {
+    **{name: info for name, info in LAYOUTS.items() if info.ggml_type is not None},
+    **{name: replace(LAYOUTS[layout], name=name, ggml_type=None, writable=False) for name, layout in CARRIERS.items()},
+    **{f"squeeze{bits}": FormatInfo(f"squeeze{bits}", None, 128, 16 * bits, 128, False) for bits in (3, 4)},
+}
+_FORMATS |= {name: replace(_FORMATS[name], writable=True) for name in GROUPED_FORMATS}
 _GGML_SPELLINGS = {"f8_e4m3": "fp8_e4m3"}
 
 
@@ -46,7 +67,7 @@ def formats() -> Mapping[str, FormatInfo]:
 def format_info(name: str) -> FormatInfo:
     if not isinstance(name, str):
         raise TypeError(f"a format is named by a string, not by {type(name).__name__}")
-    info = _FORMATS.get(_GGML_SPELLINGS.get(name.lower(), name.lower()))
+    info = _FORMATS.get(_GGML_SPELLINGS.get(name.lower(), name.lower())) or LAYOUTS.get(name)
     if info is None:
         raise ValueError(f"unknown format {name!r}; choose from {', '.join(_FORMATS)}")
     return info

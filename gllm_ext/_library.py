@@ -20,7 +20,7 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 from gllm_ext import _native
-from gllm_ext._backends import backend_of
+from gllm_ext._backends import backend_of, lookup
 from gllm_ext._formats import format_info
 
 _WEIGHT = "Tensor packed, str format, int rows, int columns"
@@ -62,7 +62,8 @@ def _pack(blocks: Tensor, format: str) -> Tensor:
 
 
 def copy_packed(packed: Tensor, format: str, rows: int, columns: int, device: torch.device) -> Tensor:
-    if packed.is_cuda != (device.type == "cuda"):  # Layouts differ, and the format's own bytes are the way between.
+    if packed.is_cuda != (device.type == "cuda") and format not in lookup.BITS:
+        # Layouts differ, and the format's own bytes are the way between.
         repacked: Tensor = pack(unpack(packed, format, rows, columns).to(device), format)
         return repacked
     copy = torch.empty_like(packed, device=device)

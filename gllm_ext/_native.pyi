@@ -26,6 +26,22 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def grouped_linear(
+    x: Tensor,
+    packed: Tensor,
+    format: str,
+    experts: int,
+    rows: int,
+    columns: int,
+    ids: Tensor,
+    repeats: int,
+    precision: str,
+    out: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def decode_lookup(*arguments: object) -> None: ...
+def lookup_gemv(*arguments: object) -> None: ...
 def attention(
     q: Tensor,
     k: Tensor,

@@ -81,6 +81,8 @@ class FormatCheck:
         """Random bytes, kept to blocks of similar size, so that an error in any one of them shows in a sum."""
         info = format_info(self._format)
         pool = torch.randint(256, (1 << 13, info.block_bytes), dtype=torch.uint8, generator=self._random)
+        if self._format == "_e5m2x128":
+            pool[:, : info.block_size] &= 0xFB  # or few blocks would be finite
         largest = QuantizedTensor.from_blocks(pool, self._format).dequantize().abs().amax(dim=1)
         pool = pool[(largest > 0.1) & (largest < 4)]
         return pool[torch.randint(len(pool), (_ROWS, _COLUMNS // info.block_size | 1), generator=self._random)].flatten(

@@ -1,5 +1,6 @@
 """QuantizedTensor, and the two operations that take one as their weight."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext import _library
+from gllm_ext import _library, _native, _parts
 from gllm_ext._autograd import differentiable_linear, is_differentiated
+from gllm_ext._backends import lookup
 from gllm_ext._devices import check_device
-from gllm_ext._formats import format_info
+from gllm_ext._formats import LAYOUTS, format_info
 from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES, PRECISIONS, check_activation, check_dtype, check_precision
+from gllm_ext._parts.carried import Recipe, stored_positions
+from gllm_ext._parts.integers import upgraded_zeros
 
 aten = torch.ops.aten
 _PLAIN_BIASES = (type(None), Tensor, torch.nn.Parameter)
@@ -26,17 +30,31 @@ class QuantizedTensor(Tensor):
 
     format: str
     _packed: Tensor  # in the device's private layout, with all leading dimensions folded into rows
-    _matrix: tuple[int, int]  # its rows and columns; reading `shape` would go through __torch_function__
+    _layout: str  # as the kernels know it; for ggml's blocks, the format
+    _matrix: tuple[int, int]  # the rows and columns that are stored. Each matrix of a stack is padded to whole tiles.
+    _sizes: tuple[int, ...]  # reading `shape` would go through __torch_function__
+    _recipe: Recipe | None  # these two as in _parts.Carried
+    _order: Tensor | None
     _is_real_matrix: bool  # not a stack of matrices, and not meta or fake
 
     @staticmethod
-    def __new__(cls, packed: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype) -> "QuantizedTensor":
+    def __new__(
+        cls, packed: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype, *_: Any
+    ) -> "QuantizedTensor":
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
 
-    def __init__(self, packed: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.format = format
-        self._packed = packed
-        self._matrix = torch.Size(shape[:-1]).numel(), shape[-1]
+    def __init__(
+        self,
+        packed: Tensor,
+        format: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        recipe: Recipe | None = None,
+        order: Tensor | None = None,
+    ) -> None:
+        self.format, self._packed, self._sizes, self._recipe, self._order = format, packed, tuple(shape), recipe, order
+        self._layout, columns = (format, shape[-1]) if recipe is None else (recipe.layout, recipe.columns)
+        self._matrix = math.prod(shape[:-2]) * _stored_rows(shape), columns
         self._is_real_matrix = len(shape) == 2 and type(packed) is Tensor and not packed.is_meta
 
     @classmethod
@@ -44,6 +62,8 @@ class QuantizedTensor(Tensor):
         """Copies ggml's own bytes, given as uint8 `[..., rows, bytes per row]`."""
         check_dtype(dtype, "dtype")
         info = format_info(format)
+        if info.name not in LAYOUTS:
+            raise ValueError(f"{info.name} has no ggml blocks; see from_parts")
         if not isinstance(blocks, Tensor) or blocks.dtype != torch.uint8:
             raise TypeError(f"blocks must be a uint8 tensor, not {getattr(blocks, 'dtype', type(blocks).__name__)}")
         if blocks.dim() < 2:
@@ -51,46 +71,140 @@ class QuantizedTensor(Tensor):
         if not blocks.is_meta:
             check_device(blocks.device)
         shape = (*blocks.shape[:-1], info.columns(blocks.shape[-1]))
-        return cls(_library.pack(blocks.flatten(0, -2), info.name), info.name, shape, dtype)
+        return cls(_pack(blocks, info.name), info.name, shape, dtype)
+
+    @classmethod
+    def from_parts(
+        cls, format: str, shape: Sequence[int], *, dtype: torch.dtype = torch.float32, **tensors: Tensor | None
+    ) -> "QuantizedTensor":
+        """Copies a format's public tensors, which docs/formats.md lists. Those that are None count as left out."""
+        check_dtype(dtype, "dtype")
+        format, shape = format_info(format).name, tuple(shape)
+        parts = {name: part for name, part in tensors.items() if part is not None}
+        for name, part in parts.items():
+            if not isinstance(part, Tensor) or isinstance(part, QuantizedTensor):
+                raise TypeError(f"{name} must be an ordinary tensor, not {type(part).__name__}")
+        if parts.keys() == {"blocks"}:
+            weight = cls.from_blocks(parts["blocks"], format, dtype=dtype)
+            if weight._sizes != shape:
+                raise ValueError(f"the blocks hold a weight of shape {list(weight._sizes)}, not {list(shape)}")
+            return weight
+        if len(shape) < 2 or not all(isinstance(size, int) and size > 0 for size in shape):
+            raise ValueError(f"shape must be [..., out_features, in_features], all positive, not {list(shape)}")
+
+        device = check_device(max(parts.values(), key=Tensor.numel).device if parts else "cpu")
+        blocks, recipe, order = _parts.carry(format, shape, {name: part.detach().cpu() for name, part in parts.items()})
+        blocks, order = blocks.to(device), None if order is None else order.to(device)
+        packed = blocks if format in lookup.BITS else _pack(blocks, format if recipe is None else recipe.layout)
+        return cls(packed, format, shape, dtype, recipe, order)
+
+    @classmethod
+    def from_awq(
+        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32
+    ) -> "QuantizedTensor":
+        """As AWQ's GEMM checkpoints store them: `[in, out / 8]`, `[groups, out / 8]` and `[groups, out]`."""
+        *stack, columns, words = _shape_of(qweight, "qweight")
+        return cls.from_parts(
+            "awq4", (*stack, 8 * words, columns), dtype=dtype, qweight=qweight, qzeros=qzeros, scales=scales
+        )
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        bits: int = 4,
+        version: int = 1,
+        dtype: torch.dtype = torch.float32,
+    ) -> "QuantizedTensor":
+        """As GPTQ stores them: `[in * bits / 32, out]`, `[groups, out * bits / 32]`, `[groups, out]` and `[in]`."""
+        if bits not in (2, 3, 4, 8) or version not in (1, 2):
+            raise ValueError(
+                f"GPTQ has 2, 3, 4 or 8 bits and versions 1 and 2, not {bits!r} bits and version {version!r}"
+            )
+        *stack, words, rows = _shape_of(qweight, "qweight")
+        _shape_of(qzeros, "qzeros")
+        parts = {
+            "qweight": qweight,
+            "qzeros": upgraded_zeros(qzeros, bits) if version == 1 else qzeros,
+            "scales": scales,
+        }
+        return cls.from_parts(f"gptq{bits}", (*stack, rows, words * 32 // bits), dtype=dtype, g_idx=g_idx, **parts)
 
     def to_blocks(self) -> Tensor:
         """The bytes that `from_blocks` took."""
-        blocks: Tensor = _library.unpack(self._packed, self.format, *self._matrix)
-        return blocks.view(*self.shape[:-1], blocks.shape[-1])
+        if self._recipe is not None:
+            raise ValueError(f"this {self.format} weight has scales that ggml's blocks cannot hold; see to_parts")
+        return self._blocks()
+
+    def to_parts(self) -> dict[str, Tensor]:
+        """Tensors from which `from_parts` makes the same weight."""
+        if self._recipe is None:
+            return {"blocks": self._blocks()}
+        blocks = self._packed if self.format in lookup.BITS else self._blocks()
+        carried = _parts.Carried(blocks.cpu(), self._recipe, None if self._order is None else self._order.cpu())
+        return {
+            name: part.to(self.device) for name, part in _parts.take_apart(self.format, self._sizes, carried).items()
+        }
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights as an ordinary tensor. In float32 they are exactly what the format defines."""
         check_dtype(dtype, "dtype")
-        weights: Tensor = _library.dequantize(self._packed, self.format, *self._matrix, dtype)
-        return weights.view(self.shape)
+        return self._in_own_order(self._unfolded(_library.dequantize(self._packed, self._layout, *self._matrix, dtype)))
+
+    def _blocks(self) -> Tensor:
+        return self._unfolded(_library.unpack(self._packed, self._layout, *self._matrix))
+
+    def _unfolded(self, rows: Tensor) -> Tensor:
+        stack = rows.view(*self._sizes[:-2], _stored_rows(self._sizes), rows.shape[-1])
+        return stack if stack.shape[-2] == self._sizes[-2] else stack[..., : self._sizes[-2], :].contiguous()
+
+    def _in_own_order(self, rows: Tensor) -> Tensor:
+        return rows if self._order is None else rows.index_select(-1, stored_positions(self._order, self._sizes[-1]))
+
+    def _in_stored_order(self, x: Tensor) -> Tensor:
+        if self._order is None:
+            return x
+        if x.shape[-1:] != self._sizes[-1:]:
+            raise ValueError(f"x has shape {list(x.shape)}, but the weight takes {self._sizes[-1]} features")
+        if x.device != self._order.device:
+            raise ValueError(f"tensors must be on one device, but x is on {x.device}, not on {self._order.device}")
+        return x.gather(-1, self._order[0].long().expand(*x.shape[:-1], -1))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that the weight really occupies."""
-        return self._packed.nbytes
+        return self._packed.nbytes + (0 if self._order is None else self._order.nbytes)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.format}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The layout is private and may change, so what is saved is the format's public bytes.
-        return _restore, (self.to_blocks(), self.format, self.dtype, isinstance(self, torch.nn.Parameter))
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        if self._recipe is None:
+            return _restore, (self.to_blocks(), self.format, self.dtype, is_parameter)
+        return _restore_parts, (self.to_parts(), self.format, self._sizes, self.dtype, is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.clone()
         return torch.nn.Parameter(copy, requires_grad=False) if isinstance(self, torch.nn.Parameter) else copy
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
-        return ["_packed"], (self.format, self.dtype, self._packed.is_cuda)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = ["_packed"] if self._order is None else ["_packed", "_order"]
+        return names, (self.format, self.dtype, self._packed.is_cuda, self._recipe)
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: tuple[str, torch.dtype, bool], shape: Sequence[int], strides: Sequence[int]
+        inner: dict[str, Tensor], context: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int]
     ) -> "QuantizedTensor":
-        packed, (format, dtype, has_gpu_layout) = inner["_packed"], context
+        packed, (format, dtype, has_gpu_layout, recipe) = inner["_packed"], context
         if packed.is_cuda != has_gpu_layout and not packed.is_meta:
             raise ValueError("the CPU and CUDA lay weights out differently; move the QuantizedTensor, not its bytes")
-        return QuantizedTensor(packed, format, shape, dtype)
+        return QuantizedTensor(packed, format, shape, dtype, recipe, inner.get("_order"))
 
     @classmethod
     def __torch_function__(
@@ -140,7 +254,9 @@ def linear(
         and weight._is_real_matrix
         and not (torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias))
     ):
-        return _library.run_linear(x, weight._packed, weight.format, *weight._matrix, bias, activation, precision)
+        if weight._order is not None:
+            x = weight._in_stored_order(x)
+        return _library.run_linear(x, weight._packed, weight._layout, *weight._matrix, bias, activation, precision)
 
     check_weight(weight)
     if not isinstance(x, Tensor) or isinstance(x, QuantizedTensor):
@@ -153,14 +269,17 @@ def linear(
     if torch.is_autocast_enabled(kind) and x.dtype in COMPUTE_DTYPES:
         x = x.to(torch.get_autocast_dtype(kind))
     operator = differentiable_linear if is_differentiated(x, bias) else _library.linear
-    return operator(x, weight._packed, weight.format, *weight._matrix, bias, activation, precision)
+    return operator(
+        weight._in_stored_order(x), weight._packed, weight._layout, *weight._matrix, bias, activation, precision
+    )
 
 
 def embedding(indices: Tensor, weight: QuantizedTensor) -> Tensor:
     """The chosen rows, in the weight's dtype."""
     check_weight(weight)
-    rows: Tensor = _library.embedding(indices, weight._packed, weight.format, *weight._matrix, weight.dtype)
-    return rows
+    return weight._in_own_order(
+        _library.embedding(indices, weight._packed, weight._layout, *weight._matrix, weight.dtype)
+    )
 
 
 def check_weight(weight: QuantizedTensor) -> None:
@@ -178,7 +297,34 @@ def _restore(blocks: Tensor, format: str, dtype: torch.dtype, is_parameter: bool
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
-torch.serialization.add_safe_globals([_restore])
+def _restore_parts(
+    parts: dict[str, Tensor], format: str, shape: Sequence[int], dtype: torch.dtype, is_parameter: bool
+) -> Tensor:
+    """Nor may this."""
+    weight = QuantizedTensor.from_parts(format, shape, dtype=dtype, **parts)
+    return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([_restore, _restore_parts])
+
+
+def _stored_rows(shape: Sequence[int]) -> int:
+    return shape[-2] if len(shape) == 2 else shape[-2] + -shape[-2] % _native.TILE_ROWS
+
+
+def _pack(blocks: Tensor, layout: str) -> Tensor:
+    if padding := _stored_rows(blocks.shape) - blocks.shape[-2]:
+        blocks = F.pad(blocks, (0, 0, 0, padding))
+    packed: Tensor = _library.pack(blocks.flatten(0, -2), layout)
+    return packed
+
+
+def _shape_of(part: Tensor, name: str) -> Sequence[int]:
+    if not isinstance(part, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(part).__name__}")
+    if part.dim() < 2:
+        raise ValueError(f"{name} must have two dimensions, not {list(part.shape)}")
+    return part.shape
 
 
 def _unsupported(operation: str) -> NotImplementedError:
@@ -200,7 +346,7 @@ def _functional_embedding(input: Tensor, weight: QuantizedTensor, max_norm: floa
 
 
 def _alias(weight: QuantizedTensor) -> QuantizedTensor:
-    return QuantizedTensor(weight._packed, weight.format, weight.shape, weight.dtype)
+    return QuantizedTensor(weight._packed, weight.format, weight.shape, weight.dtype, weight._recipe, weight._order)
 
 
 def _copy_as(
@@ -210,8 +356,9 @@ def _copy_as(
     check_dtype(dtype, "a QuantizedTensor's dtype")
     if device.type != "meta" and device != weight.device:
         check_device(device)
-    packed = _library.copy_packed(weight._packed, weight.format, *weight._matrix, device)
-    return QuantizedTensor(packed, weight.format, weight.shape, dtype)
+    packed = _library.copy_packed(weight._packed, weight._layout, *weight._matrix, device)
+    order = None if weight._order is None else weight._order.to(device, copy=True)
+    return QuantizedTensor(packed, weight.format, weight.shape, dtype, weight._recipe, order)
 
 
 def _copy_into(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -219,7 +366,20 @@ def _copy_into(destination: Tensor, source: Tensor, non_blocking: bool = False) 
         raise _unsupported("copying between packed and float tensors")
     if (source.format, source.shape) != (destination.format, destination.shape):
         raise ValueError(f"cannot copy {source} into {destination}")
-    if source.is_cuda != destination.is_cuda:
+    if source._recipe is not None or destination._recipe is not None:  # Their groups, and so their sizes, may differ.
+        copy = _copy_as(source, device=destination.device)
+        if (copy._recipe, copy._order is None, copy.nbytes) != (
+            destination._recipe,
+            destination._order is None,
+            destination.nbytes,
+        ):
+            raise ValueError(
+                f"cannot copy {source} into {destination}, whose groups or outliers differ; assign it instead"
+            )
+        if copy._order is not None and destination._order is not None:
+            destination._order.copy_(copy._order)
+        source = copy
+    elif source.is_cuda != destination.is_cuda:
         source = _copy_as(source, device=destination.device)
     destination._packed.copy_(source._packed)
     return destination
@@ -230,7 +390,7 @@ def _set_data(weight: Tensor, data: Tensor) -> None:
         raise _unsupported("assigning .data between packed and float tensors")
     with torch._C.DisableTorchFunctionSubclass():
         weight.data = data
-    QuantizedTensor.__init__(weight, data._packed, data.format, data.shape, data.dtype)
+    QuantizedTensor.__init__(weight, data._packed, data.format, data.shape, data.dtype, data._recipe, data._order)
 
 
 def _share_memory(weight: QuantizedTensor) -> QuantizedTensor:

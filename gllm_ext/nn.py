@@ -1,20 +1,25 @@
 """Modules over this package's kernels."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from gllm_ext import _tensor, ops
-from gllm_ext._options import check_activation, check_precision
+from gllm_ext._experts import check_stack
+from gllm_ext._options import ACTIVATION_FUNCTIONS, check_activation, check_precision
 from gllm_ext._tensor import QuantizedTensor
 
-__all__ = ["Embedding", "Linear", "RMSNorm"]
+__all__ = ["Embedding", "Experts", "Linear", "RMSNorm"]
 
 
 def _frozen(weight: QuantizedTensor) -> QuantizedTensor:
     _tensor.check_weight(weight)
+    return _as_parameter(weight)
+
+
+def _as_parameter(weight: QuantizedTensor) -> QuantizedTensor:
     if isinstance(weight, torch.nn.Parameter):
         return weight  # the same object, so that tied weights stay tied
     return cast(QuantizedTensor, torch.nn.Parameter(weight, requires_grad=False))
@@ -69,6 +74,50 @@ class Embedding(torch.nn.Embedding):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.weight.format}"
+
+
+class Experts(torch.nn.Module):
+    """A mixture of gated MLPs, `down(activation(gate(x)) * up(x))`, whose weights are `[experts, out, in]`.
+
+    It is called as transformers calls its own: with `[tokens, hidden]`, and `[tokens, top_k]` of ids and of weights.
+    """
+
+    def __init__(
+        self,
+        gate_proj: QuantizedTensor,
+        up_proj: QuantizedTensor,
+        down_proj: QuantizedTensor,
+        *,
+        activation: str = "silu",
+        precision: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_activation(activation or "")
+        check_precision(precision)
+        weights = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
+        gate, up, down = (check_stack(weight, name) for name, weight in weights.items())
+        if up != gate or down != (gate[0], gate[2], gate[1]):
+            raise ValueError(
+                f"gate_proj, up_proj and down_proj are {list(gate)}, {list(up)} and {list(down)}, which disagree"
+            )
+        for name, weight in weights.items():
+            self.register_parameter(name, cast(torch.nn.Parameter, _as_parameter(weight)))
+        self.activation, self.precision = activation, precision
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def project(x: Tensor, weights: Any) -> Tensor:
+            return ops.grouped_linear(x, weights, top_k_index, precision=self.precision)
+
+        if top_k_weights.shape != top_k_index.shape:
+            raise ValueError(
+                f"top_k_weights is {list(top_k_weights.shape)}, but top_k_index is {list(top_k_index.shape)}"
+            )
+        gate, up = project(hidden_states, self.gate_proj), project(hidden_states, self.up_proj)
+        gated = ops.swiglu(gate, up) if self.activation == "silu" else ACTIVATION_FUNCTIONS[self.activation](gate) * up
+        return (project(gated, self.down_proj) * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={weight}" for name, weight in self._parameters.items())
 
 
 class RMSNorm(torch.nn.RMSNorm):

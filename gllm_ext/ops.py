@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from gllm_ext._experts import grouped_linear
 from gllm_ext._operators import dense, elementwise, norms, reductions, rotary
 from gllm_ext._operators.attention import attention as _attention
 from gllm_ext._operators.operands import check_tensor, deliver
@@ -231,6 +232,7 @@ def gemm_bias_prepacked(
     return deliver(linear(a, packed, bias), out)
 
 
+grouped_linear.__module__ = __name__
 globals().update(SPELLINGS)
 __all__ = [name for name, value in globals().items() if getattr(value, "__module__", None) == __name__]
 

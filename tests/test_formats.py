@@ -4,6 +4,7 @@ import torch
 
 import gllm_ext
 from gllm_ext import QuantizedTensor
+from gllm_ext._formats import LAYOUTS
 from support.blocks import (
     FORMATS,
     NOT_IN_GGUF_PACKAGE,
@@ -20,7 +21,11 @@ def random_rows(format, rows, blocks_per_row):
 
 
 def test_ids_and_sizes_are_ggmls():
-    ours = {name: [info.ggml_type, info.block_size, info.block_bytes] for name, info in gllm_ext.formats().items()}
+    ours = {
+        name: [info.ggml_type, info.block_size, info.block_bytes]
+        for name, info in gllm_ext.formats().items()
+        if info.ggml_type is not None
+    }
     ours["f8_e4m3"] = ours.pop("fp8_e4m3")
     assert ours == libggml_vectors()["types"]
     assert gllm_ext.formats()["q4_k"].bits_per_weight == 4.5
@@ -29,7 +34,7 @@ def test_ids_and_sizes_are_ggmls():
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_random_blocks_decode_bit_for_bit(format, dtype):
-    blocks = random_rows(format, 101, 1 + 9000 // gllm_ext.formats()[format].block_size)
+    blocks = random_rows(format, 101, 1 + 9000 // LAYOUTS[format].block_size)
     weight = QuantizedTensor.from_blocks(torch.from_numpy(blocks), format)
     assert_same_bits(weight.dequantize(dtype), expected_weights(format, blocks).to(dtype))
 

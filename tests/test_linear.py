@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import gllm_ext
+from gllm_ext._formats import LAYOUTS
 from support.blocks import FLOAT_FORMATS, FORMATS, assert_same_bits, expected_weights, random_bytes, random_weight
 from support.products import ACTIVATIONS, TOLERANCES, awkward_columns
 
@@ -41,7 +42,7 @@ def test_every_format_at_every_kernels_token_count(isa, format, precision):
 @pytest.mark.parametrize("format", FORMATS)
 def test_kernels_see_exactly_the_formats_weights(isa, format):
     """Rows of an identity matrix pick weights out one by one, over the whole range of scales."""
-    info = gllm_ext.formats()[format]
+    info = LAYOUTS[format]
     pool = random_bytes(format, 4096 * (64 if info.block_size == 1 else 1), seed=1)
     pool = pool[expected_weights(format, pool).isfinite().all(dim=1).numpy()]
     blocks = pool[: 200 * 256 // info.block_size].reshape(200, -1)
@@ -55,7 +56,7 @@ def test_kernels_see_exactly_the_formats_weights(isa, format):
 @pytest.mark.parametrize("format", [name for name in FORMATS if name not in FLOAT_FORMATS])
 @pytest.mark.parametrize("tokens", [1, 3, 20])
 def test_the_largest_codes_and_activations_do_not_saturate(isa, format, tokens):
-    info = gllm_ext.formats()[format]
+    info = LAYOUTS[format]
     # Each row repeats one byte, so that some rows hold nothing but their format's extreme code.
     blocks = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, info.row_bytes(256))
     floats = expected_weights(format, blocks.numpy())
@@ -68,7 +69,7 @@ def test_the_largest_codes_and_activations_do_not_saturate(isa, format, tokens):
 @pytest.mark.parametrize("format", ["q4_0", "q5_1", "q6_k", "q5_k"])
 def test_the_top_code_beside_a_finite_scale(isa, format):
     """A row of 0xff bytes has a NaN scale, so the test above misses these."""
-    info = gllm_ext.formats()[format]
+    info = LAYOUTS[format]
     blocks = torch.full((1, info.block_bytes), 255, dtype=torch.uint8)
     scales = {"q4_0": [1], "q5_1": [1, 3], "q6_k": [209], "q5_k": [1, 3]}[format]
     blocks[0, scales] = 0x3B

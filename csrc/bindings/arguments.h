@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "bindings/tensor.h"
+#include "gllm/lookup.h"
 #include "gllm/operands.h"
 
 namespace gllm::bindings {
@@ -25,6 +26,11 @@ int64_t checked_product(int64_t a, int64_t b);
 PackedMatrix describe_matrix(std::string_view format, int64_t rows, int64_t columns);
 
 uint8_t* view_blocks(pybind11::handle blocks, const PackedMatrix& matrix, Device device = {});
+
+LookupMatrix view_lookup(pybind11::handle packed, int bits, int64_t rows, int64_t columns, Device device = {});
+
+// Of a stack of matrices, each padded to whole tiles.
+int64_t stacked_rows(int64_t matrices, int64_t rows);
 
 // At Precision::exact. The rows of x are `x_pitch` elements long.
 Linear view_linear(const Tensor& x, int64_t x_pitch, const PackedMatrix& weight, pybind11::handle bias,

@@ -16,7 +16,7 @@ namespace gllm::bindings {
 constexpr int kMaxThreads = 1 << 12;
 
 Precision find_precision(std::string_view name, FormatId format) {
-  const bool fits_int8 = kFormats[format].meaning.code != Code::real;
+  const bool fits_int8 = cpu::kLayouts[format].encoding.is_integer();
   if (name == "auto") return fits_int8 ? Precision::int8 : Precision::exact;
   if (name == "exact") return Precision::exact;
   if (name == "int8") return Precision::int8;

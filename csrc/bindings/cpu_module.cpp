@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <span>
 #include <string>
 
 #include "bindings/arguments.h"
@@ -12,7 +13,9 @@
 #include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
+#include "cpu/experts.h"
 #include "cpu/linear.h"
+#include "cpu/lookup.h"
 #include "cpu/quantize.h"
 #include "cpu/reference/reference.h"
 #include "cpu/repack.h"
@@ -88,27 +91,28 @@ void quantize(py::handle weight, Name format, int64_t rows, int64_t columns, py:
   }
 }
 
+std::span<const int64_t> view_indices(py::handle indices, const char* name, int64_t count, const char* things) {
+  const Tensor view(indices, name);
+  const std::span<const int64_t> all(view.expect_type(kInt64, "int64").data<int64_t>(), view.size());
+  for (const int64_t index : all) {
+    if (index < 0 || index >= count) {
+      throw py::index_error("index " + std::to_string(index) + " is out of range for " + std::to_string(count) + " " +
+                            things);
+    }
+  }
+  return all;
+}
+
 void decode_rows(py::handle packed, Name format, int64_t rows, int64_t columns, py::handle indices, py::handle out,
                  int threads) {
   const PackedMatrix matrix = view_matrix(packed, format, rows, columns);
-  const int64_t* chosen = nullptr;
-  int64_t count = rows;
-  if (!indices.is_none()) {
-    const Tensor view(indices, "indices");
-    chosen = view.expect_type(kInt64, "int64").data<int64_t>();
-    count = view.size();
-    for (int64_t i = 0; i < count; ++i) {
-      if (chosen[i] < 0 || chosen[i] >= rows) {
-        throw py::index_error("index " + std::to_string(chosen[i]) + " is out of range for " + std::to_string(rows) +
-                              " rows");
-      }
-    }
-  }
+  const auto chosen = indices.is_none() ? std::span<const int64_t>() : view_indices(indices, "indices", rows, "rows");
+  const int64_t count = indices.is_none() ? rows : std::ssize(chosen);
   const Tensor destination(out, "out");
   const Real type = destination.expect_size(checked_product(count, columns)).real_type();
   threads = check_threads(threads);
   const py::gil_scoped_release release;
-  cpu::reference::decode_rows(matrix, chosen, count, destination.data(), type, threads);
+  cpu::reference::decode_rows(matrix, chosen.data(), count, destination.data(), type, threads);
 }
 
 void linear(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle bias,
@@ -124,6 +128,53 @@ void linear(py::handle x, py::handle packed, Name format, int64_t rows, int64_t 
   } else {
     cpu::reference::linear(call, threads);
   }
+}
+
+// Each row of x stands for `repeats` tokens, and each token has its expert.
+void grouped_linear(py::handle x, py::handle packed, Name format, int64_t experts, int64_t rows, int64_t columns,
+                    py::handle expert_ids, int64_t repeats, Name precision, py::handle out, int threads) {
+  Linear call{};
+  call.weight = view_matrix(packed, format, stacked_rows(experts, rows), columns);
+  call.weight.rows = rows;
+  const auto chosen = view_indices(expert_ids, "expert_ids", experts, "experts");
+  call.tokens = std::ssize(chosen);
+  if (repeats < 1 || call.tokens % repeats != 0) throw py::value_error("repeats must divide the number of expert_ids");
+  const Tensor input(x, "x"), output(out, "out");
+  call.x = input.expect_size(checked_product(call.tokens / repeats, columns)).data();
+  call.y = output.expect_size(checked_product(call.tokens, rows)).data();
+  call.type = input.real_type();
+  if (output.real_type() != call.type) throw py::type_error("out must have the type of x");
+  call.precision = find_precision(precision, call.weight.format);
+  threads = check_threads(threads);
+  const cpu::Isa* isa = current_isa();
+  if (output.size() == 0) return;
+  const py::gil_scoped_release release;
+  cpu::grouped_linear(isa, call, experts, chosen.data(), repeats, threads);
+}
+
+// `out` decides how many rows there are.
+void decode_lookup(py::handle packed, int bits, int64_t rows, int64_t columns, py::handle indices, int64_t first,
+                   py::handle out, int threads) {
+  const LookupMatrix matrix = view_lookup(packed, bits, rows, columns);
+  const Tensor destination(out, "out");
+  const auto chosen = indices.is_none() ? std::span<const int64_t>() : view_indices(indices, "indices", rows, "rows");
+  const int64_t count = indices.is_none() ? destination.size() / columns : std::ssize(chosen);
+  if (indices.is_none() && (first < 0 || count > rows - first))
+    throw py::value_error("the rows must lie within the matrix");
+  const Real type = destination.expect_size(checked_product(count, columns)).real_type();
+  threads = check_threads(threads);
+  const py::gil_scoped_release release;
+  cpu::decode_rows(matrix, chosen.data(), first, count, destination.data(), type, threads);
+}
+
+void lookup_gemv(py::handle x, py::handle packed, int bits, int64_t rows, int64_t columns, py::handle bias,
+                 std::optional<Name> activation, py::handle out, int threads) {
+  const LookupMatrix matrix = view_lookup(packed, bits, rows, columns);
+  const Linear call = view_linear(Tensor(x, "x"), columns, {nullptr, 0, rows, columns}, bias, activation, out);
+  threads = check_threads(threads);
+  const cpu::Isa* isa = current_isa();
+  const py::gil_scoped_release release;
+  cpu::linear(isa, matrix, call, threads);
 }
 
 }  // namespace
@@ -142,6 +193,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("quantize", quantize);
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
+  module.def("grouped_linear", grouped_linear);
+  module.def("decode_lookup", decode_lookup);
+  module.def("lookup_gemv", lookup_gemv);
   define_block(module);
   define_row_functions(module);
   define_catalogue(module);

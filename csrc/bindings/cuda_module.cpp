@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -103,8 +104,9 @@ void decode_rows(py::handle packed, Name format, int64_t rows, int64_t columns, 
   } else if (first < 0 || first % cuda::kTileRows != 0 || call.count > rows - first) {
     throw py::value_error("the rows must begin a tile, and lie within the matrix");
   }
-  const auto decode = cuda::is_dense(call.matrix.format) ? cuda::decode_dense_rows : cuda::decode_rows;
-  launch_on(device, [&](const cuda::Queue& queue) { decode(call, queue); });
+  launch_on(device, [&](const cuda::Queue& queue) {
+    cuda::is_dense(call.matrix.format) ? cuda::decode_dense_rows(call, queue) : cuda::decode_rows(call, queue);
+  });
 }
 
 Linear view_product(py::handle x, const PackedMatrix& weight, py::handle bias, std::optional<Name> activation,
@@ -116,6 +118,12 @@ Linear view_product(py::handle x, const PackedMatrix& weight, py::handle bias, s
   return call;
 }
 
+void launch_gemv(const Linear& call, const cuda::Routing& routing, Device device) {
+  launch_on(device, [&](const cuda::Queue& queue) {
+    cuda::is_dense(call.weight.format) ? cuda::dense_gemv(call, routing, queue) : cuda::gemv(call, routing, queue);
+  });
+}
+
 void gemv(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle bias,
           std::optional<Name> activation, py::handle out) {
   const Device device = device_of(packed, "packed");
@@ -123,8 +131,7 @@ void gemv(py::handle x, py::handle packed, Name format, int64_t rows, int64_t co
       view_product(x, view_matrix(packed, format, rows, columns, device), bias, activation, out, device);
   if (call.tokens > cuda::kMaxGemvTokens) throw py::value_error("x has too many tokens for a GEMV");
   if (call.tokens == 0 || rows == 0) return;
-  const auto multiply = cuda::is_dense(call.weight.format) ? cuda::dense_gemv : cuda::gemv;
-  launch_on(device, [&](const cuda::Queue& queue) { multiply(call, queue); });
+  launch_gemv(call, {}, device);
 }
 
 cuda::Tiling find_tiling(Name family, const Linear& call, int tile_tokens, int stages) {
@@ -134,15 +141,8 @@ cuda::Tiling find_tiling(Name family, const Linear& call, int tile_tokens, int s
   throw py::value_error("no kernel of " + quoted(family) + " has that type, tile and number of stages");
 }
 
-void gemm(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle bias,
-          std::optional<Name> activation, py::handle out, py::handle workspace, Name family, int tile_tokens,
-          int stages, int parts, int cluster) {
-  const Device device = device_of(packed, "packed");
-  const Linear call =
-      view_product(x, view_matrix(packed, format, rows, columns, device), bias, activation, out, device);
-  if (call.tokens == 0 || rows == 0) return;
+void launch_gemm(const Linear& call, const cuda::GemmPlan& plan, py::handle out, py::handle workspace, Device device) {
   Tensor(out, "out", device).expect_alignment(cuda::kVectorBytes);
-  const cuda::GemmPlan plan = {find_tiling(family, call, tile_tokens, stages), parts, cluster};
   float* floats = nullptr;
   if (const int64_t count = cuda::gemm_workspace(call, plan); count > 0) {
     const Tensor view(workspace, "workspace", device);
@@ -150,6 +150,67 @@ void gemm(py::handle x, py::handle packed, Name format, int64_t rows, int64_t co
     floats = view.expect_size(count).expect_alignment(cuda::kVectorBytes).data<float>();
   }
   launch_on(device, [&](const cuda::Queue& queue) { cuda::gemm(call, plan, floats, queue); });
+}
+
+void gemm(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle bias,
+          std::optional<Name> activation, py::handle out, py::handle workspace, Name family, int tile_tokens,
+          int stages, int parts, int cluster) {
+  const Device device = device_of(packed, "packed");
+  const Linear call =
+      view_product(x, view_matrix(packed, format, rows, columns, device), bias, activation, out, device);
+  if (call.tokens == 0 || rows == 0) return;
+  launch_gemm(call, {find_tiling(family, call, tile_tokens, stages), parts, cluster}, out, workspace, device);
+}
+
+// Each run of tokens has its expert. Without a family, this is a GEMV.
+void grouped_product(py::handle x, py::handle packed, Name format, int64_t experts, int64_t rows, int64_t columns,
+                     py::handle expert_ids, int run_tokens, py::handle out, py::handle workspace,
+                     std::optional<Name> family, int stages, int cluster) {
+  constexpr int64_t kMost = int64_t{1} << 30;
+  const Device device = device_of(packed, "packed");
+  PackedMatrix weight = view_matrix(packed, format, stacked_rows(experts, rows), columns, device);
+  const int64_t records = weight.rows / cuda::kTileRows * ceil_div(columns, cuda::kRecordColumns);
+  const int64_t largest = std::max({experts, weight.rows, records});
+  weight.rows = rows;
+  const Linear call = view_product(x, weight, py::none(), std::nullopt, out, device);
+  if (std::max(largest, call.tokens) > kMost) throw py::value_error("on CUDA a stack has at most 2^30 rows and tokens");
+  if (run_tokens < 1 || call.tokens % run_tokens != 0 || (!family && run_tokens > cuda::kMaxGemvTokens)) {
+    throw py::value_error("the kernel takes no runs of that many tokens");
+  }
+  const Tensor ids(expert_ids, "expert_ids", device);
+  const cuda::Routing routing = {ids.expect_type(kInt64, "int64").expect_size(call.tokens / run_tokens).data<int64_t>(),
+                                 static_cast<uint32_t>(experts), static_cast<uint32_t>(run_tokens)};
+  if (call.tokens == 0 || rows == 0 || experts == 0) return;
+  if (!family) return launch_gemv(call, routing, device);
+  launch_gemm(call, {find_tiling(*family, call, run_tokens, stages), 1, cluster, routing}, out, workspace, device);
+}
+
+// `out` decides how many rows there are.
+void decode_lookup(py::handle packed, int bits, int64_t rows, int64_t columns, py::handle indices, int64_t first,
+                   py::handle out) {
+  const Device device = device_of(packed, "packed");
+  const LookupMatrix matrix = view_lookup(packed, bits, rows, columns, device);
+  const Tensor destination(out, "out", device);
+  cuda::DecodeRows call{};
+  call.first = first;
+  call.count = destination.size() / columns;
+  call.out = destination.expect_size(call.count * columns).data();
+  call.type = destination.real_type();
+  if (!indices.is_none()) {
+    call.indices =
+        Tensor(indices, "indices", device).expect_type(kInt64, "int64").expect_size(call.count).data<int64_t>();
+  }
+  launch_on(device, [&](const cuda::Queue& queue) { cuda::decode_rows(matrix, call, queue); });
+}
+
+void lookup_gemv(py::handle x, py::handle packed, int bits, int64_t rows, int64_t columns, py::handle bias,
+                 std::optional<Name> activation, py::handle out) {
+  const Device device = device_of(packed, "packed");
+  const LookupMatrix matrix = view_lookup(packed, bits, rows, columns, device);
+  const Linear call =
+      view_linear(Tensor(x, "x", device), columns, {nullptr, 0, rows, columns}, bias, activation, out, device);
+  if (call.tokens > kMaxLookupTokens) throw py::value_error("x has too many tokens for a GEMV");
+  if (call.tokens > 0) launch_on(device, [&](const cuda::Queue& queue) { cuda::gemv(matrix, call, queue); });
 }
 
 }  // namespace
@@ -171,5 +232,8 @@ PYBIND11_MODULE(_native_cuda, module) {
   define_cuda_attention(module);
   module.def("gemv", gemv);
   module.def("gemm", gemm);
+  module.def("grouped_product", grouped_product);
+  module.def("decode_lookup", decode_lookup);
+  module.def("lookup_gemv", lookup_gemv);
   define_row_functions(module);
 }

@@ -58,8 +58,8 @@ class Pass {
   bool is_one_batch() const { return tokens_ <= multipliers_.max_tokens; }
 
   bool reads_activations_as(const Pass& other) const {
-    return kernels_.prepare == other.kernels_.prepare && is_streamed_ == other.is_streamed_ &&
-           multipliers_.max_tokens == other.multipliers_.max_tokens;
+    return call_.x == other.call_.x && kernels_.prepare == other.kernels_.prepare &&
+           is_streamed_ == other.is_streamed_ && multipliers_.max_tokens == other.multipliers_.max_tokens;
   }
 
   void prepare_batch(int64_t first, uint8_t* activations) const {
@@ -179,7 +179,7 @@ class Pass {
   bool is_streamed_;
 };
 
-// Passes over the same tokens, in one parallel region.
+// In one parallel region.
 void run_together(std::span<const Pass> passes, bool is_gated, int threads) {
   const auto shares = [&](size_t i) { return i > 0 && passes[i].reads_activations_as(passes[i - 1]); };
   std::vector<int64_t> offsets(passes.size());
@@ -209,19 +209,20 @@ void run_together(std::span<const Pass> passes, bool is_gated, int threads) {
 }
 
 void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threads) {
-  const int64_t total = calls[0].tokens;
-  if (total == 0) return;
-  int64_t weights = 0;
-  for (const Linear& call : calls) weights += call.weight.rows * call.weight.columns;
-  // Equal passes, so that none is left with too few tokens to pay for its panels.
-  const int64_t most = ceil_div(total, ceil_div(total, kPassTokens));
-  for (int64_t first = 0; first < total; first += most) {
-    const int64_t tokens = std::min(most, total - first);
-    std::vector<Pass> passes;
-    passes.reserve(calls.size());
-    for (const Linear& call : calls)
+  std::vector<Pass> passes;
+  passes.reserve(calls.size());
+  for (int64_t round = 0;; ++round, passes.clear()) {
+    int64_t work = 0;
+    for (const Linear& call : calls) {
+      const int64_t rounds = ceil_div(call.tokens, kPassTokens);
+      if (round >= rounds) continue;
+      // Equal passes, so that none is left with too few tokens to pay for its panels.
+      const int64_t first = call.tokens * round / rounds, tokens = call.tokens * (round + 1) / rounds - first;
       passes.emplace_back(isa, call, first, tokens, is_gated && !passes.empty(), threads);
-    run_together(passes, is_gated, threads_for(tokens * weights, threads));
+      work += tokens * call.weight.rows * call.weight.columns;
+    }
+    if (passes.empty()) return;
+    run_together(passes, is_gated, threads_for(work, threads));
   }
 }
 

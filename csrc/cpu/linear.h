@@ -9,7 +9,7 @@ namespace gllm::cpu {
 // Allocates a workspace whose size does not grow past a few hundred tokens.
 void linear(const Isa& isa, const Linear& call, int threads);
 
-// Of one x. It is rounded once for neighbours whose kernels read it alike, and no thread waits between the products.
+// No thread waits between the products. Neighbours that have one x, and read it alike, have it rounded once.
 void linears(const Isa& isa, std::span<const Linear> calls, int threads);
 
 // Of one x and into one y, which becomes the first result times the second.

@@ -124,7 +124,7 @@ constexpr bool has_quantizer(const Encoding& encoding) {
 
 using Quantizer = int64_t (*)(const void*, Real, int64_t, uint8_t*, int);
 constexpr auto kQuantizers = for_all_formats([](auto id) -> Quantizer {
-  if constexpr (has_quantizer(kEncoding<id()>)) return &quantize_blocks<id()>;
+  if constexpr (kFormats[id()].ggml_type != kNotGgml && has_quantizer(kEncoding<id()>)) return &quantize_blocks<id()>;
   return nullptr;
 });
 

@@ -35,7 +35,7 @@ endfunction()
 
 add_library(gllm_cuda STATIC
   attention/attention.cpp attention/decode.cu attention/prompt.cu
-  gemv.cu dequantize.cu dense.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp
+  gemv.cu dequantize.cu dense.cu lookup.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp
   rows/elementwise.cu rows/reductions.cu)
 gllm_compile_for(gllm_cuda "${all_targets}")
 list(JOIN family_targets "\",\"" quoted_targets)

@@ -6,6 +6,7 @@
 #include "cuda/ptx/loads.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/reals.cuh"
+#include "cuda/share.cuh"
 
 namespace gllm::cuda {
 namespace {
@@ -17,18 +18,21 @@ extern __shared__ float partial_sums[][kMaxGemvTokens][kRows];  // of each warp
 
 // The threads of a block take turns at the vectors of its rows, and are added up in a fixed order.
 template <Real Type>
-__global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1) dense_gemv_kernel(const Linear call) {
+__global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1)
+    dense_gemv_kernel(const Linear call, const Routing routing) {
   constexpr int kCount = kVectorBytes / bytes_of(Type);
 
   const int64_t pitch = dense_pitch(call.weight.columns);
-  const int64_t first_row = int64_t{blockIdx.x} * kRows;
-  const int tokens = call.tokens;
+  const BlockShare own(call, routing, kRows);
+  if (own.is_idle) return;
+  const int64_t first_row = int64_t{own.row_block} * kRows;
+  const int tokens = own.tokens;
   float sums[kMaxGemvTokens][kRows] = {};
   for (int64_t column = threadIdx.x * kCount; column < pitch; column += blockDim.x * kCount) {
     Elements<Type, kCount> stored[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int64_t row = min(first_row + i, call.weight.rows - 1);
+      const int64_t row = int64_t{own.first_tile} * kTileRows + min(first_row + i, call.weight.rows - 1);
       ptx::load<kVectorBytes>(call.weight.data + (row * pitch + column) * bytes_of(Type), stored[i].words);
     }
     float weights[kRows][kCount];
@@ -38,7 +42,7 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1) dense_gemv_kernel(co
     for (int token = 0; token < kMaxGemvTokens; ++token) {
       if (token == tokens) break;
       float x[kCount];
-      load_reals(call.x, call.type, token * pitch + column, x);
+      load_reals(call.x, call.type, (own.first_token + token) * pitch + column, x);
 #pragma unroll
       for (int i = 0; i < kRows * kCount; ++i) {
         sums[token][i % kRows] = fmaf(weights[i % kRows][i / kRows], x[i / kRows], sums[token][i % kRows]);
@@ -63,7 +67,7 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1) dense_gemv_kernel(co
   float sum = 0;
 #pragma unroll 1
   for (uint32_t warp = 0; warp < blockDim.x / kLanes; ++warp) sum += partial_sums[warp][token][i];
-  finish(call, token, first_row + i, sum);
+  finish(call, own.first_token + token, first_row + i, sum);
 }
 
 // A thread converts one run.
@@ -85,7 +89,7 @@ __global__ void __launch_bounds__(kDecodeThreads) decode_dense_kernel(const Deco
 }
 
 struct Kernels {
-  void (*gemv)(Linear) = nullptr;
+  void (*gemv)(Linear, Routing) = nullptr;
   void (*decode)(DecodeRows, int64_t) = nullptr;
 };
 
@@ -99,10 +103,11 @@ constexpr auto kKernels = for_all_formats([](auto id) -> Kernels {
 
 }  // namespace
 
-void dense_gemv(const Linear& call, const Queue& queue) {
+void dense_gemv(const Linear& call, const Routing& routing, const Queue& queue) {
   const auto [rows, warps, shared_bytes] = gemv_shape(call, queue.sm_count());
-  queue.launch(kKernels[call.weight.format].gemv, {ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes},
-               call);
+  queue.launch(kKernels[call.weight.format].gemv,
+               {routing.runs(call.tokens) * ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes}, call,
+               routing);
 }
 
 void decode_dense_rows(const DecodeRows& call, const Queue& queue) {

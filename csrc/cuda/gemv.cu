@@ -20,6 +20,7 @@
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/scales.cuh"
+#include "cuda/share.cuh"
 #include "cuda/spans.cuh"
 #include "cuda/values.cuh"
 
@@ -160,8 +161,8 @@ struct Cursor {
   const uint32_t own_pair = lane / 4 * kSpan + 2 * t;  // columns into a record
   const uint8_t* record;
 
-  __device__ Cursor(const PackedMatrix& weight, uint32_t records)
-      : columns(weight.columns), record(weight.data + uint64_t{blockIdx.x * records + warp} * Record<Id>::kBytes) {}
+  __device__ Cursor(const PackedMatrix& weight, uint32_t records, uint32_t tile)
+      : columns(weight.columns), record(weight.data + uint64_t{tile * records + warp} * Record<Id>::kBytes) {}
 
   __device__ bool advance() {
     record += blockDim.x / kLanes * Record<Id>::kBytes;
@@ -183,7 +184,8 @@ __device__ inline float* own_partial_sums() {
   return reinterpret_cast<float*>(partial_sums) + threadIdx.x / kLanes * kLanes + threadIdx.x;
 }
 
-__device__ inline void finish_output(const Linear& call, uint32_t token, uint32_t row_in_tile) {
+__device__ inline void finish_output(const Linear& call, uint32_t tile, uint32_t first_token, uint32_t token,
+                                     uint32_t row_in_tile) {
   const uint32_t warps = blockDim.x / kLanes;
   float sum = 0;
 #pragma unroll 1
@@ -191,16 +193,16 @@ __device__ inline void finish_output(const Linear& call, uint32_t token, uint32_
     const float4 quad = partial_sums[(token * warps + warp) * kTileRows + row_in_tile];
     sum += (quad.x + quad.y) + (quad.z + quad.w);
   }
-  const int64_t row = int64_t{blockIdx.x} * kTileRows + row_in_tile;
-  if (row < call.weight.rows) finish(call, token, row, sum);
+  const int64_t row = int64_t{tile} * kTileRows + row_in_tile;
+  if (row < call.weight.rows) finish(call, first_token + token, row, sum);
 }
 
 // Each fragment is used as soon as it is decoded. That takes few registers, and so it is the many warps that keep
 // memory busy.
 template <FormatId Id, Real Type>
 __global__ void __maxnreg__((gemv_registers(gemv_warps_per_sm(Id, Type, 1), kIsVolta)))
-    one_token_kernel(const __grid_constant__ Linear call, const uint32_t records) {
-  Cursor<Id> at(call.weight, records);
+    one_token_kernel(const __grid_constant__ Linear call, const uint32_t records, const Routing /*none*/) {
+  Cursor<Id> at(call.weight, records, blockIdx.x);
   float totals[2] = {};
 #pragma unroll 1
   do {
@@ -213,23 +215,25 @@ __global__ void __maxnreg__((gemv_registers(gemv_warps_per_sm(Id, Type, 1), kIsV
   own_partial_sums()[0] = totals[0];
   own_partial_sums()[kLanes] = totals[1];
   __syncthreads();
-  if (threadIdx.x < kTileRows) finish_output(call, 0, threadIdx.x);
+  if (threadIdx.x < kTileRows) finish_output(call, blockIdx.x, 0, 0, threadIdx.x);
 }
 
 // A record is decoded once and held for all the tokens, while the next is on its way. The totals stay in shared memory,
 // so that one kernel serves any number of tokens, of any type.
 template <FormatId Id>
 __global__ void __launch_bounds__(kMaxGemvWarps* kLanes)
-    few_tokens_kernel(const __grid_constant__ Linear call, const uint32_t records) {
-  const uint32_t tokens = call.tokens;
-  Cursor<Id> at(call.weight, records);
+    few_tokens_kernel(const __grid_constant__ Linear call, const uint32_t records, const Routing routing) {
+  const BlockShare own(call, routing, kTileRows);
+  if (own.is_idle) return;
+  const uint32_t tokens = own.tokens;
+  Cursor<Id> at(call.weight, records, own.first_tile + own.row_block);
   Record<Id> record(at.record, at.lane);
 #pragma unroll 1
   for (bool is_first = true, has_more = true; has_more; is_first = false) {
     SpanValues values[kRecordSpans];
     static_for<kRecordSpans>([&]<int Span>() { values[Span] = decode_span<Span>(record, at.t); });
     const Scales<Id> scales(record, at.t);
-    const uint64_t x_column = at.x_column();
+    const uint64_t x_column = uint64_t{own.first_token} * at.columns + at.x_column();
     has_more = at.advance();
     if (has_more) record = Record<Id>(at.record, at.lane);
 
@@ -251,11 +255,11 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes)
   __syncthreads();
 #pragma unroll 1
   for (uint32_t output = threadIdx.x; output < tokens * kTileRows; output += blockDim.x) {
-    finish_output(call, output / kTileRows, output % kTileRows);
+    finish_output(call, own.row_block, own.first_token, output / kTileRows, output % kTileRows);
   }
 }
 
-using Kernel = void (*)(Linear, uint32_t);
+using Kernel = void (*)(Linear, uint32_t, Routing);
 
 struct Kernels {
   Kernel f32, f16, bf16, few_tokens;
@@ -270,18 +274,21 @@ constexpr auto kKernels = for_all_formats([](auto id) -> Kernels {
   }
 });
 
-Kernel choose_kernel(const Linear& call) {
+Kernel choose_kernel(const Linear& call, const Routing& routing) {
   const Kernels& kernels = kKernels[call.weight.format];
-  if (call.tokens > 1) return kernels.few_tokens;
+  if (call.tokens > 1 || routing.chosen != nullptr) return kernels.few_tokens;
   return call.type == Real::f32 ? kernels.f32 : call.type == Real::f16 ? kernels.f16 : kernels.bf16;
 }
 
 }  // namespace
 
-void gemv(const Linear& call, const Queue& queue) {
-  const auto [rows, warps, shared_bytes] = gemv_shape(call, queue.sm_count());
-  queue.launch(choose_kernel(call), {ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes}, call,
-               ceil_div(call.weight.columns, kRecordColumns));
+void gemv(const Linear& call, const Routing& routing, const Queue& queue) {
+  const int64_t runs = routing.runs(call.tokens);
+  Linear run = call;
+  run.tokens /= runs;
+  const auto [rows, warps, shared_bytes] = gemv_shape(run, static_cast<int>(ceil_div(queue.sm_count(), runs)));
+  queue.launch(choose_kernel(call, routing), {runs * ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes},
+               call, ceil_div(call.weight.columns, kRecordColumns), routing);
 }
 
 }  // namespace gllm::cuda

@@ -6,6 +6,8 @@
 
 #include "cuda/gemv_shape.h"
 #include "cuda/launch.h"
+#include "cuda/routing.h"
+#include "gllm/lookup.h"
 #include "gllm/operands.h"
 
 namespace gllm::cuda {
@@ -28,8 +30,13 @@ struct DecodeRows {
 void decode_rows(const DecodeRows& call, const Queue& queue);
 void decode_dense_rows(const DecodeRows& call, const Queue& queue);
 
-// For 1 to kMaxGemvTokens tokens, at Precision::exact. With a dense weight, the rows of x are padded as its own are.
-void gemv(const Linear& call, const Queue& queue);
-void dense_gemv(const Linear& call, const Queue& queue);
+// For runs of 1 to kMaxGemvTokens tokens, at Precision::exact. With a dense weight, the rows of x are padded as its own
+// are.
+void gemv(const Linear& call, const Routing& routing, const Queue& queue);
+void dense_gemv(const Linear& call, const Routing& routing, const Queue& queue);
+
+// These take only its sizes from the call's own matrix. Nothing needs alignment.
+void gemv(const LookupMatrix& matrix, const Linear& call, const Queue& queue);
+void decode_rows(const LookupMatrix& matrix, const DecodeRows& call, const Queue& queue);
 
 }  // namespace gllm::cuda

@@ -12,6 +12,7 @@
 //   it. A word of 4-bit codes stays within one row and one span of 32 columns, as 8-bit and block-scaled MMAs need.
 // - Scales are dealt by quarters: lane t has those of columns 64t to 64t + 63, so no two lanes decode the same one.
 // - What cannot be dealt, such as a K-quant's one f16 scale or the index of 8 weights in a grid, belongs to the quad.
+//   So do zero points, which every lane takes from its own codes.
 //
 // Floating-point formats have nothing to decode, and stay row-major for cuBLAS and TMA; see dense_pitch.
 #pragma once
@@ -96,7 +97,7 @@ struct Layout {
   constexpr int dealt(Field field) const {
     if (field == Field::code && encoding.code == Code::trits) return kDealtTrits;
     if (is_dealt_in_pairs(field)) return count(field) == kRecordColumns ? count(field) : 0;
-    return field != Field::spare && count(field) >= 4 ? count(field) : 0;
+    return field < Field::zero && count(field) >= 4 ? count(field) : 0;
   }
   static constexpr bool is_dealt_in_pairs(Field field) { return field == Field::code || field == Field::sign; }
 

@@ -50,6 +50,9 @@ class Scales {
     if constexpr (kCount >= 4) {
       constexpr int kValue = Group * kGroup * kCount / kRecordColumns;
       return record.template lane_bits<kLayout<Id>.quarter_position(F, Half, kValue), kBits>();
+    } else if constexpr (kCount * kBits > 32) {
+      return t < 2 ? record.template quad_bits<kLayout<Id>.kept_position(F, Half, 0), kBits>()
+                   : record.template quad_bits<kLayout<Id>.kept_position(F, Half, 1), kBits>();
     } else {
       const uint32_t all = record.template quad_bits<kLayout<Id>.kept_position(F, Half, 0), kCount * kBits>();
       return kCount == 1 ? all : all >> (t / 2 * kBits) & ((uint64_t{1} << kBits) - 1);
@@ -60,7 +63,9 @@ class Scales {
   __device__ static float block_scale(const Record<Id>& record, uint32_t t) {
     constexpr Real kType = kEncoding<Id>.real;
     constexpr int kExponent = kEncoding<Id>.exponent;
-    float scale = (kEncoding<Id>.sub_scale == SubScale::unsigned_e4m3 ? 256.0f : 1.0f) / (1 << -kExponent);
+    // An E4M3 number is read as the f16 with the same bits, which is 256 times smaller.
+    constexpr bool kHasE4m3 = kEncoding<Id>.sub_scale == SubScale::unsigned_e4m3 || kEncoding<Id>.code == Code::e4m3;
+    float scale = (kHasE4m3 ? 256.0f : 1.0f) / (1 << -kExponent);
     if constexpr (kType != Real::none) {
       const uint32_t bits = read<Field::scale, Half, Group>(record, t);
       if constexpr (kType == Real::f16) scale *= ptx::widen_f16(bits);
@@ -81,7 +86,7 @@ class Scales {
     if (kKind == SubScale::biased) return static_cast<float>(static_cast<int>(bits) - kZero);
     if (kKind == SubScale::twos_complement) return static_cast<int8_t>(bits);
     if (kKind == SubScale::odd) return static_cast<float>(2 * bits + 1);
-    return ptx::widen_f16((bits == 0x7f ? 0 : bits << 7) & 0x3f80);  // 256 times too small
+    return ptx::widen_f16((bits == 0x7f ? 0 : bits << 7) & 0x3f80);
   }
 };
 

@@ -82,7 +82,21 @@ __device__ inline uint32_t integer_pair(const Record<Id>& record) {
     static_assert(kLayout<Id>.plane_of(Field::code, kLowBits).bits == kBits - kLowBits, "a third plane");
     pair = ptx::mask_and_flip<kMask>(word_with_pair_at<kHigh, kAt + kLowBits>(record), pair);
   }
+  if constexpr (kEncoding<Id>.has(Field::zero)) {  // It joins the bias, and costs a weight nothing.
+    constexpr int kZero = kLayout<Id>.kept_position(Field::zero, Half, Run * kRun / kEncoding<Id>.block);
+    constexpr uint32_t kFactor = twice(1 << kAt);
+    const uint32_t zero = record.template quad_bits<kZero, kBits>();
+    return ptx::subtract_pairs<Type>(pair, zero * kFactor + twice(bits_of<Type>(kPower<Type, kAt>)));
+  }
   return kValueOrigin<Id, Type> != 0 ? pair : remove_bias<Type, kAt, kEncoding<Id>.zero + kFlip>(pair);
+}
+
+// E5M2 is the top byte of an f16. E4M3 has one exponent bit less, and Scales makes up for that.
+template <int Half, int Run, FormatId Id>
+__device__ inline uint32_t fp8_pair(const Record<Id>& record) {
+  const uint32_t word = word_with_pair_at<kPairPosition<Id, Field::code, Half, Run>, 8>(record);
+  if constexpr (kEncoding<Id>.code == Code::e5m2) return word & twice(0xff00);
+  return ptx::mask_and_flip<twice(0x8000)>(word, word >> 1 & twice(0x3f80));
 }
 
 // Eight entries of a codebook, times `sign`, as bytes. All must come out from 0 to 127.
@@ -219,6 +233,9 @@ __device__ inline void decode_pairs(const Record<Id>& record, uint32_t t, uint32
         pairs[I] = grid_pair<Type, Half, kRunIndex>(record, t);
       } else if constexpr (kEncoding<Id>.code == Code::trits) {
         pairs[I] = trit_pair<Type, Half, kRunIndex>(record, t);
+      } else if constexpr (kEncoding<Id>.is_fp8()) {
+        static_assert(Type == Real::f16);
+        pairs[I] = fp8_pair<Half, kRunIndex>(record);
       } else if constexpr (kBook == Codebook::plus_minus) {
         pairs[I] = plus_minus_pair<Type, Half, kRunIndex>(record);
       } else if constexpr (kEncoding<Id>[Field::code].bits > kMantissaBits<Type>) {

@@ -45,6 +45,20 @@ class Backend(Protocol):
         out: Tensor,
     ) -> None: ...
 
+    def grouped_linear(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        format: str,
+        experts: int,
+        rows: int,
+        columns: int,
+        ids: Tensor,
+        repeats: int,
+        precision: str,
+        out: Tensor,
+    ) -> None: ...
+
     def elementwise(self, function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None: ...
 
     def reduce(self, fold: str, a: Tensor, b: Tensor | None, out: Tensor) -> None: ...

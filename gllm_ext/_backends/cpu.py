@@ -1,8 +1,11 @@
 """The CPU's kernels, on torch's threads."""
 
+from typing import Any
+
 from torch import Tensor, get_num_threads
 
 from gllm_ext import _native
+from gllm_ext._backends import lookup
 
 
 def packed_bytes(format: str, rows: int, columns: int) -> int:
@@ -18,7 +21,18 @@ def unpack(packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor)
 
 
 def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor) -> None:
-    _native.decode_rows(packed, format, rows, columns, indices, out, get_num_threads())
+    if format in lookup.BITS:
+        _decode_lookup(packed, lookup.BITS[format], rows, columns, indices, 0, out)
+    else:
+        _native.decode_rows(packed, format, rows, columns, indices, out, get_num_threads())
+
+
+def _decode_lookup(*arguments: Any) -> None:
+    _native.decode_lookup(*arguments, get_num_threads())
+
+
+def _lookup_gemv(*arguments: Any) -> None:
+    _native.lookup_gemv(*arguments, get_num_threads())
 
 
 def attention(
@@ -47,7 +61,26 @@ def linear(
     precision: str,
     out: Tensor,
 ) -> None:
+    if format in lookup.BITS:
+        tables = packed, lookup.BITS[format], rows, columns
+        lookup.linear(_lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
+        return
     _native.linear(x, packed, format, rows, columns, bias, activation, precision, out, get_num_threads())
+
+
+def grouped_linear(
+    x: Tensor,
+    packed: Tensor,
+    format: str,
+    experts: int,
+    rows: int,
+    columns: int,
+    ids: Tensor,
+    repeats: int,
+    precision: str,
+    out: Tensor,
+) -> None:
+    _native.grouped_linear(x, packed, format, experts, rows, columns, ids, repeats, precision, out, get_num_threads())
 
 
 def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None:

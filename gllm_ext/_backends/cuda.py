@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._backends import cublas
+from gllm_ext._backends import cublas, lookup
+from gllm_ext._backends.rounding import rounded_to_int8
+from gllm_ext._backends.routing import sort_into_runs
 from gllm_ext._errors import DeviceNotFoundError, DriverError
 from gllm_ext._formats import format_info
 from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
-from gllm_ext._planner import Target, forced_path, plan_for, target_of
+from gllm_ext._planner import Target, forced_path, grouped_plan, plan_for, target_of
 
 _MODULE = "gllm_ext._native_cuda"
-_INT8_RUN = 32
 
 
 @functools.cache
@@ -55,7 +56,10 @@ def unpack(packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor)
 
 
 def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor) -> None:
-    native().decode_rows(packed, format, rows, columns, indices, 0, out)
+    if format in lookup.BITS:
+        native().decode_lookup(packed, lookup.BITS[format], rows, columns, indices, 0, out)
+    else:
+        native().decode_rows(packed, format, rows, columns, indices, 0, out)
 
 
 def attention(
@@ -90,20 +94,24 @@ def linear(
     check_dtype(x.dtype, "x")
     if x.device != packed.device:
         raise ValueError(f"tensors must be on one device, but x is on {x.device}, not on {packed.device}")
+    if format in lookup.BITS:
+        tables = packed, lookup.BITS[format], rows, columns
+        lookup.linear(native().lookup_gemv, native().decode_lookup, x, tables, bias, activation, precision, out)
+        return
     if precision == "int8":
         wide = torch.empty_like(out, dtype=torch.float32)
-        linear(_rounded_to_int8(x), packed, format, rows, columns, bias, activation, "exact", wide)
+        linear(rounded_to_int8(x), packed, format, rows, columns, bias, activation, "exact", wide)
         out.copy_(wide)
-        return
+        return None
 
     kernels, weight = native(), (packed, format, rows, columns)
     tokens = x.numel() // max(columns, 1)
     if out.numel() == 0:  # The call only checks its arguments.
         kernels.gemv(x.new_empty(0), *weight, bias, activation, out)
-        return
+        return None
     if tokens == 1 and not forced_path():  # There is no choice to make, and decoding has no time to spare.
         kernels.gemv(_as_kernels_read(x, format), *weight, bias, activation, out)
-        return
+        return None
 
     target = built_target(*kernels.describe_device(packed))
     plan = plan_for(target, format, tokens, rows, columns, x.dtype, activation is not None)
@@ -121,6 +129,36 @@ def linear(
         workspace = x.new_empty(floats, dtype=torch.float32) if floats else None
         choices = plan._family, plan.tile[0], plan.stages, plan.split_k, plan.cluster
         kernels.gemm(x, *weight, bias, activation, out, workspace, *choices)
+
+
+def grouped_linear(
+    x: Tensor,
+    packed: Tensor,
+    format: str,
+    experts: int,
+    rows: int,
+    columns: int,
+    ids: Tensor,
+    repeats: int,
+    precision: str,
+    out: Tensor,
+) -> None:
+    x = rounded_to_int8(x) if precision == "int8" else x
+    kernels, stack = native(), (packed, format, experts, rows, columns)
+    target = built_target(*kernels.describe_device(packed))
+    plan = grouped_plan(target, format, -(-len(ids) // max(experts, 1)), rows, columns, x.dtype)
+    length, is_valid = plan.tile[0], (ids >= 0) & (ids < experts)
+    if length == 1:  # Few tokens share an expert, so sorting would not pay.
+        x, places = x[:, None].expand(-1, repeats, -1).reshape(-1, columns).contiguous(), None
+    else:
+        ids, tokens, places = sort_into_runs(ids.where(is_valid, experts), experts, length)
+        x = x[tokens // repeats]
+    x, sums = _as_kernels_read(x, format), x.new_empty((len(x), rows))
+    family = None if plan.kernel == "gemv" else plan._family
+    workspace = x.new_empty(x.numel()) if family and x.dtype == torch.float32 else None
+    kernels.grouped_product(x, *stack, ids, length, sums, workspace, family, plan.stages, plan.cluster)
+    sums = (sums if places is None else sums[places]).masked_fill_(~is_valid[:, None], torch.nan)
+    out.copy_(sums.view(out.shape))
 
 
 def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor) -> None:
@@ -184,14 +222,3 @@ def _dense_rows(packed: Tensor, format: str, rows: int, columns: int) -> Tensor 
     if packed.dtype != torch.uint8 or packed.numel() != rows * row_bytes:
         raise ValueError(f"packed has {packed.numel()} of {packed.dtype}, but needs {rows * row_bytes} bytes")
     return packed.view(rows, row_bytes)
-
-
-def _rounded_to_int8(x: Tensor) -> Tensor:
-    """The values that the CPU's int8 kernels would multiply, in f32."""
-    columns = x.shape[-1]
-    padded = F.pad(x.float(), (0, -columns % _INT8_RUN))
-    runs = padded.view(*x.shape[:-1], padded.shape[-1] // _INT8_RUN, _INT8_RUN)
-    # On CUDA, dividing by a Python number multiplies by its rounded inverse.
-    scale = runs.abs().amax(-1, keepdim=True) / runs.new_full((), 127)
-    codes = (runs / scale.masked_fill(scale == 0, 1)).round().clamp(-127, 127)
-    return (codes * scale).flatten(-2)[..., :columns].contiguous()

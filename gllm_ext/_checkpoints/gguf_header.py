@@ -50,7 +50,9 @@ class _Parser:
         self._path = path
         self._file_size = os.fstat(file.fileno()).st_size
         self._place = "the header"  # What is being read, for error messages.
-        self._tensor_types = {info.ggml_type: info.name for info in formats().values()} | _OTHER_TENSOR_TYPES
+        self._tensor_types = {
+            info.ggml_type: info.name for info in formats().values() if info.ggml_type is not None
+        } | _OTHER_TENSOR_TYPES
 
     def header(self) -> Header:
         self._check_signature()

@@ -5,6 +5,8 @@ quantizing a tensor at a time means to avoid. The header is only a length and so
 """
 
 import json
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,37 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 def index_safetensors(folder: Path) -> dict[str, StoredTensor]:
     """Where in which shard each tensor is."""
     stored: dict[str, StoredTensor] = {}
-    for name in [SINGLE_FILE] if (folder / SINGLE_FILE).is_file() else indexed_shards(folder / INDEX_FILE):
-        if not (folder / name).is_file():
-            raise FormatError(f"a shard is missing: {folder / name}")
-        for tensor in _read_header(folder / name):
+    for path in _shards(folder):
+        for tensor in _read_header(path)[0]:
             if stored.setdefault(tensor.name, tensor) is not tensor:
                 raise FormatError(f"{tensor.path}: tensor {tensor.name!r} appears twice")
     return stored
+
+
+def safetensors_metadata(folder: Path) -> dict[str, str]:
+    """Of all the shards together."""
+    return {key: value for path in _shards(folder) for key, value in _read_header(path)[1].items()}
+
+
+def entry_file(names: Collection[str]) -> str | None:
+    """The model's one file, or its index. GPTQ's tools name it after its settings."""
+    names = [name for name in names if "/" not in name and not name.startswith("adapter_")]
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    files = [name for name in names if name.endswith(".safetensors")]
+    whole = [name for name in files if not re.search(r"-\d+-of-\d+\.", name)]
+    for choices in ({SINGLE_FILE} & {*files}, {INDEX_FILE} & {*indexes}, indexes, whole):
+        if len(choices) == 1:
+            return next(iter(choices))
+    return None
+
+
+def _shards(folder: Path) -> list[Path]:
+    entry = entry_file([path.name for path in folder.iterdir()]) or INDEX_FILE
+    paths = [folder / name for name in (indexed_shards(folder / entry) if entry.endswith(".json") else [entry])]
+    for path in paths:
+        if not path.is_file():
+            raise FormatError(f"a shard is missing: {path}")
+    return paths
 
 
 def indexed_shards(index: Path) -> list[str]:
@@ -51,7 +77,7 @@ def parse_json_object(text: bytes, origin: Path) -> dict[str, Any]:
     return content
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def _read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     file_size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -60,13 +86,15 @@ def _read_header(path: Path) -> list[StoredTensor]:
         if _LENGTH_BYTES + length > file_size:
             raise FormatError(f"{path} is truncated: it ends inside the header")
         header = parse_json_object(file.read(length), path)
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise FormatError(f"{path}: its __metadata__ is not a table of strings")
 
     tensors = [_tensor(name, entry, path, _LENGTH_BYTES + length) for name, entry in header.items()]
     for tensor in tensors:
         if tensor.offset + tensor.nbytes > file_size:
             raise FormatError(f"{path} is truncated: it ends before the end of tensor {tensor.name!r}")
-    return tensors
+    return tensors, metadata
 
 
 def _tensor(name: str, entry: object, path: Path, data_start: int) -> StoredTensor:

@@ -15,11 +15,11 @@ class Staging:
     """
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
-        self._device = torch.device(device)
+        self.device = torch.device(device)
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def read(self, file: BufferedIOBase, count: int, dtype: torch.dtype) -> torch.Tensor:
-        values = torch.empty(count, dtype=dtype, device=self._device)
+        values = torch.empty(count, dtype=dtype, device=self.device)
         if values.is_cpu:
             _fill(values.view(torch.uint8), file)
         else:
@@ -28,7 +28,7 @@ class Staging:
 
     def read_briefly(self, file: BufferedIOBase, nbytes: int) -> torch.Tensor:
         """Bytes that last until the next call."""
-        if self._device.type != "cpu":
+        if self.device.type != "cpu":
             return self.read(file, nbytes, torch.uint8)
         if nbytes not in (0, len(self._scratch)):
             # Mapped, so that it goes back to the system: from the heap it would leave holes between the weights.

@@ -1,7 +1,7 @@
 """A tensor that is still on disk."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +22,10 @@ TORCH_DTYPES = {
     "i32": torch.int32,
     "i16": torch.int16,
     "i8": torch.int8,
+    "u8": torch.uint8,
+    "f8_e4m3": torch.float8_e4m3fn,
+    "f8_e5m2": torch.float8_e5m2,
+    "f8_e8m0": torch.float8_e8m0fnu,
 }
 
 
@@ -72,3 +76,61 @@ class StoredTensor:
             row = QuantizedTensor.from_blocks(blocks.view(1, self.row_bytes), self.type)
             return reorder(row.dequantize(torch.float32).view(self.shape))
         return QuantizedTensor.from_blocks(reorder(blocks.view(*self.shape[:-1], self.row_bytes)), self.type)
+
+
+@dataclass(frozen=True)
+class StoredParts:
+    """A weight that lies on disk as several tensors. `type` is its format."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    parts: Mapping[str, "Stored"]
+    # From those tensors to the arguments of `QuantizedTensor.from_parts`, if they are not the same.
+    translate: Callable[..., Mapping[str, torch.Tensor | None]] = dict
+
+    @property
+    def path(self) -> Path:
+        return next(iter(self.parts.values())).path
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def read(self, staging: Staging | None = None) -> torch.Tensor:
+        try:
+            weight = QuantizedTensor.from_parts(self.type, self.shape, **self.read_parts())  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise FormatError(f"{self.path}: weight {self.name!r}: {error}") from error
+        return weight if staging is None else weight.to(staging.device)
+
+    def read_parts(self) -> Mapping[str, torch.Tensor | None]:
+        return self.translate(**{name: part.read() for name, part in self.parts.items()})
+
+
+@dataclass(frozen=True)
+class StoredStack:
+    """Matrices of one type and shape that lie apart, such as a layer's experts."""
+
+    name: str
+    members: "tuple[StoredTensor, ...] | tuple[StoredParts, ...]"
+
+    type = property(lambda self: self.members[0].type)
+    path = property(lambda self: self.members[0].path)
+    shape = property(lambda self: (len(self.members), *self.members[0].shape))
+    nbytes = property(lambda self: sum(member.nbytes for member in self.members))
+
+    def read(self, staging: Staging | None = None) -> torch.Tensor:
+        if self.type in TORCH_DTYPES:
+            return torch.stack([member.read(staging) for member in self.members])
+        each = [member.read_parts() for member in self.members if isinstance(member, StoredParts)]
+        try:
+            names = [name for name, part in each[0].items() if part is not None]
+            parts = {name: torch.stack([member[name] for member in each]) for name in names}  # type: ignore[misc]
+            weight = QuantizedTensor.from_parts(self.type, self.shape, **parts)  # type: ignore[arg-type]
+        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            raise FormatError(f"{self.path}: cannot stack the matrices of {self.name!r}: {error}") from error
+        return weight if staging is None else weight.to(staging.device)
+
+
+Stored = StoredTensor | StoredParts | StoredStack

@@ -8,7 +8,7 @@ import torch
 from gllm_ext import _native
 from gllm_ext._devices import device_info, usable_gpus
 from gllm_ext._errors import DeviceNotFoundError, Error
-from gllm_ext._formats import formats
+from gllm_ext._formats import LAYOUTS
 from gllm_ext._selfcheck import FormatCheck, OperatorCheck, cpu_isa
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     torch.set_float32_matmul_precision("highest")  # The environment may have allowed TF32.
-    checks: list[FormatCheck | OperatorCheck] = [*map(FormatCheck, formats()), OperatorCheck()]
+    checks: list[FormatCheck | OperatorCheck] = [*map(FormatCheck, LAYOUTS), OperatorCheck()]
     failures = 0
     for isa, is_supported in _native.isas().items():
         if is_supported and isa != "reference":

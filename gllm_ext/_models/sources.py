@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gllm_ext._checkpoints.gguf import shard_names
-from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
+from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, entry_file, indexed_shards
 from gllm_ext._errors import FormatError
 
 # What describes a safetensors model and its tokenizer.
@@ -24,7 +24,11 @@ _DESCRIPTIONS = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
-    INDEX_FILE,
+    "*.safetensors.index.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "hf_quant_config.json",
 )
 
 
@@ -51,16 +55,19 @@ def locate(source: str | os.PathLike[str], gguf_file: str | None, *, safetensors
     else:
         raise FileNotFoundError(f"{source} does not exist")
 
-    has_safetensors = SINGLE_FILE in repository.files or INDEX_FILE in repository.files
+    entry = entry_file(repository.files)
+    has_safetensors = entry is not None
     has_gguf = any(name.endswith(".gguf") for name in repository.files)
     if gguf_file is not None or (has_gguf and not has_safetensors):
         return _fetch_gguf(repository, gguf_file)
     if safetensors and not has_safetensors:
-        raise FormatError(f"{repository.name} holds no GGUF file, no {SINGLE_FILE} and no {INDEX_FILE}")
+        is_pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in repository.files)
+        advice = "; pickled weights are never opened, so convert them to safetensors" if is_pickled else ""
+        raise FormatError(f"{repository.name} holds no GGUF file, no {SINGLE_FILE} and no {INDEX_FILE}{advice}")
 
     folder = repository.fetch([name for name in repository.files if _is_description(name)])
-    if safetensors:
-        repository.fetch([SINGLE_FILE] if SINGLE_FILE in repository.files else indexed_shards(folder / INDEX_FILE))
+    if safetensors and entry is not None:
+        repository.fetch(indexed_shards(folder / entry) if entry.endswith(".json") else [entry])
     return folder
 
 

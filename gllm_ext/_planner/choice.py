@@ -57,6 +57,22 @@ def _choose(target: Target, forced: str, *fields: Any) -> Plan:
     return replace(best, reason="; ".join(filter(None, [why, estimate, *notes])))
 
 
+def grouped_plan(target: Target, format: str, tokens: int, rows: int, columns: int, dtype: torch.dtype) -> Plan:
+    """For an expert with the average number of tokens. Its tile is one run of tokens, and other experts fill the GPU."""
+    if tokens > _native.MAX_GEMV_TOKENS:
+        tokens = round_up(tokens, _native.TOKEN_MULTIPLE)
+    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _choose_grouped(target, Product(format, tokens, max(rows, 1), columns, dtype, allows_tf32))
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose_grouped(target: Target, product: Product) -> Plan:
+    if product.tokens <= _native.MAX_GEMV_TOKENS or not target.families or not _takes(target.families[0], product):
+        return gemv_plan(target, product)
+    plans = [plan for plan in gemm_plans(target, target.families[0], product) if plan.split_k == 1]
+    return min(plans, key=lambda plan: (-plan.tile[0], plan.cost))
+
+
 def _cost(plan: Plan) -> float:
     return plan.cost
 

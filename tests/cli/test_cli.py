@@ -193,7 +193,7 @@ def test_a_closed_pipe_ends_quietly():
 
 
 def test_check_passes_and_notices_a_wrong_kernel(run, monkeypatch):
-    monkeypatch.setattr(check, "formats", lambda: ["q4_k", "f16"])
+    monkeypatch.setattr(check, "LAYOUTS", ["q4_k", "f16"])
     assert re.search(r"cpu \(.*\): (\d+) of \1 right", run("check").out)
 
     def slightly_off(x, *arguments, **options):
@@ -209,6 +209,6 @@ def test_check_notices_a_wrong_operator(run, monkeypatch):
     def slightly_off(x):
         return gllm_ext.ops.silu(x) + (gllm_ext.device_info().capability != "reference") * 0.001
 
-    monkeypatch.setattr(check, "formats", list)
+    monkeypatch.setattr(check, "LAYOUTS", [])
     monkeypatch.setattr(_selfcheck, "_OPERATORS", [("silu", slightly_off, [(3, 50)])])
     assert "wrong: silu in torch.float32" in run("check", status=1).out

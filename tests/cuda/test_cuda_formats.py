@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import gllm_ext
 from gllm_ext import QuantizedTensor
+from gllm_ext._formats import LAYOUTS
 from support.blocks import FORMATS, assert_same_bits, random_bytes
 from support.products import TOLERANCES, awkward_columns
 
@@ -14,7 +15,7 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 
 def wild_weight(format, rows, columns):
     """Uniformly random bytes, so some scales are huge, infinite or NaN."""
-    blocks = random_bytes(format, rows * columns // gllm_ext.formats()[format].block_size, seed=rows)
+    blocks = random_bytes(format, rows * columns // LAYOUTS[format].block_size, seed=rows)
     return QuantizedTensor.from_blocks(torch.from_numpy(blocks).view(rows, -1), format)
 
 
@@ -43,7 +44,7 @@ def test_every_byte_of_the_one_byte_floats(card, format, position):
 def test_a_weight_takes_little_more_than_its_blocks(card, format):
     with card.active():
         packed = gllm_ext._backends.cuda.packed_bytes(format, 32, 1024)
-    assert 1 <= packed / (32 * gllm_ext.formats()[format].row_bytes(1024)) <= 1.07
+    assert 1 <= packed / (32 * LAYOUTS[format].row_bytes(1024)) <= 1.07
 
 
 @pytest.mark.parametrize("format", ["q5_0", "q6_k", "bf16"])

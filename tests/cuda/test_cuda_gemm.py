@@ -9,6 +9,7 @@ import torch
 
 import gllm_ext
 from gllm_ext import QuantizedTensor
+from gllm_ext._formats import LAYOUTS
 from support.blocks import FORMATS, expected_weights, random_bytes, random_weight
 from support.cards import EmulatedCard, RealCard, built_sms, emulated_params
 from support.gemms import distinct_kernels, gemms
@@ -99,7 +100,7 @@ def test_uneven_parts_of_k(loop):
 @pytest.mark.parametrize("format", ["q4_0", "q4_k", "q2_k", "q8_k", "iq4_xs", "iq2_s", "mxfp4", "nvfp4", "fp8_e4m3"])
 def test_weights_are_rounded_at_most_three_times_over_the_types_range(loop, format):
     """Rows of an identity matrix pick weights out one by one. The scale, the offset and the result are rounded."""
-    info = gllm_ext.formats()[format]
+    info = LAYOUTS[format]
     pool = random_bytes(format, 8192, seed=1)
     largest = expected_weights(format, pool).abs().amax(dim=1)
     for gemm in {gemm.dtype: gemm for gemm in loop.gemms(format)}.values():

@@ -7,6 +7,7 @@ import torch
 
 import gllm_ext
 from gllm_ext import QuantizedTensor
+from gllm_ext._formats import LAYOUTS
 from gllm_ext._selfcheck import FormatCheck
 from support.blocks import FLOAT_FORMATS, FORMATS, assert_same_bits, expected_weights, random_bytes, random_weight
 from support.products import ACTIVATIONS, TOLERANCES, assert_close, awkward_columns
@@ -47,7 +48,7 @@ def test_every_format_in_every_kernel(card, gemv, format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_kernels_see_exactly_the_formats_weights(card, format):
     """Rows of an identity matrix pick weights out one by one, over the whole range of scales."""
-    info = gllm_ext.formats()[format]
+    info = LAYOUTS[format]
     pool = random_bytes(format, 4096 * (4 if info.block_size == 1 else 1), seed=1)
     pool = pool[expected_weights(format, pool).isfinite().all(dim=1).numpy()]
     blocks = pool[: 16 * 256 // info.block_size].reshape(16, -1)

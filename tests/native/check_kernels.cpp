@@ -38,6 +38,8 @@ Weight random_weight(FormatId id, int64_t rows, int64_t columns) {
     };
     do {
       std::generate_n(block, format.block_bytes, std::ref(generator));
+      // Few blocks of E5M2 would be finite otherwise.
+      if (format.meaning.code == Code::e5m2) std::for_each_n(block, format.block, [](uint8_t& code) { code &= 0xfb; });
       cpu::reference::decode(id, block, format.block, floats);
     } while (!is_within(4.0f) || is_within(0.02f));
   }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-import gllm_ext
+from gllm_ext._formats import LAYOUTS
 
 HERE = Path(__file__).parent
 # The architecture that is not this one, its ISA under qemu, and a processor model without that ISA.
@@ -25,7 +25,7 @@ class Check(NamedTuple):
 
 
 CHECKS = [
-    Check("check_kernels", 24 * len(gllm_ext.formats())),
+    Check("check_kernels", 24 * len(LAYOUTS)),
     Check("check_attention", 36),
     Check("check_rows", 615),
 ]

@@ -10,25 +10,51 @@ import numpy as np
 import torch
 
 import gllm_ext
+from gllm_ext._formats import LAYOUTS
 
-FORMATS = tuple(gllm_ext.formats())
+FORMATS = tuple(LAYOUTS)  # all that the kernels know, in their order
+GGML_FORMATS = tuple(name for name in FORMATS if not name.startswith("_"))
 FLOAT_FORMATS = ("f32", "f16", "bf16", "fp8_e4m3")
 INTEGER_FORMATS = tuple(name for name in FORMATS if name not in FLOAT_FORMATS)
 FOUR_BIT = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
+FP8_TYPES = {"_e4m3x128": ml_dtypes.float8_e4m3fn, "_e5m2x128": ml_dtypes.float8_e5m2}
 NOT_IN_GGUF_PACKAGE = ("q8_1", "q8_k", "q1_0", "q2_0", "fp8_e4m3")
 
 
 def random_bytes(format, count, seed):
     """`count` blocks of uniformly random bytes. Some of their scales are huge, infinite or NaN."""
-    return np.random.default_rng(seed).integers(0, 256, (count, gllm_ext.formats()[format].block_bytes), np.uint8)
+    blocks = np.random.default_rng(seed).integers(0, 256, (count, LAYOUTS[format].block_bytes), np.uint8)
+    if format in FP8_TYPES:  # Their codes are finite.
+        codes = blocks[:, :128]
+        codes[~np.isfinite(codes.view(FP8_TYPES[format]))] &= 0x83
+    return blocks
+
+
+def _private_weights(format, blocks):
+    """Codes, an f32 scale, and then a zero or FP4's own scales."""
+    bits = 8 if format in FP8_TYPES else 4 if format == "_fp4x128" else int(format[4])
+    end = LAYOUTS[format].block_size * bits // 8
+    scale, rest = blocks[:, end : end + 4].copy().view(np.float32), blocks[:, end + 4 :]
+    if format in FP8_TYPES:
+        return scale * blocks[:, :end].view(FP8_TYPES[format]).astype(np.float32)
+    codes = np.unpackbits(blocks[:, :end], axis=1, bitorder="little").reshape(len(blocks), -1, bits) @ 2 ** np.arange(
+        bits
+    )
+    if format != "_fp4x128":
+        return scale * (codes - (rest & 2**bits - 1)).astype(np.float32)
+    own = np.nan_to_num((rest & 0x7F).view(ml_dtypes.float8_e4m3fn).astype(np.float32))
+    doubled = 2 * codes.astype(np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32) + 0
+    return (scale / 2 * own).repeat(16, axis=1) * doubled
 
 
 def expected_weights(format, blocks):
     """Decodes [rows, bytes per row] with the gguf package, or by hand for the types that it lacks."""
     rows = len(blocks)
-    blocks = np.ascontiguousarray(blocks).reshape(-1, gllm_ext.formats()[format].block_bytes)
+    blocks = np.ascontiguousarray(blocks).reshape(-1, LAYOUTS[format].block_bytes)
     with np.errstate(all="ignore"):
-        if format not in NOT_IN_GGUF_PACKAGE:
+        if format not in GGML_FORMATS:
+            weights = _private_weights(format, blocks)
+        elif format not in NOT_IN_GGUF_PACKAGE:
             weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
         elif format == "fp8_e4m3":
             weights = blocks.view(ml_dtypes.float8_e4m3fn)
@@ -53,7 +79,7 @@ def _tame_pool(format):
 
 def random_blocks(format, rows, columns, seed=0):
     """Random bytes, kept to blocks of similar size, so that an error in any one of them shows in a sum."""
-    info, pool = gllm_ext.formats()[format], _tame_pool(format)
+    info, pool = LAYOUTS[format], _tame_pool(format)
     chosen = np.random.default_rng(seed).integers(0, len(pool), rows * columns // info.block_size)
     return pool[chosen].reshape(rows, info.row_bytes(columns))
 

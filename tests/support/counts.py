@@ -6,9 +6,9 @@ from unittest import mock
 
 import torch
 
-import gllm_ext
 from emulator import Launch
 from gllm_ext._backends import cuda
+from gllm_ext._formats import LAYOUTS
 
 SIZE = 4096
 SECTOR_BYTES = 32
@@ -36,7 +36,7 @@ def count_product(card, format, dtype, tokens, rows, columns):
 def count_gemv(card, format, dtype, tokens=1):
     with mock.patch.dict(os.environ, GLLM_CUDA_UNIT="gemv"):
         launch, packed = count_product(card, format, dtype, tokens, SIZE, SIZE)
-    block_bytes = SIZE * gllm_ext.formats()[format].row_bytes(SIZE)
+    block_bytes = SIZE * LAYOUTS[format].row_bytes(SIZE)
     return Counts(
         launch,
         launch.thread_instructions / SIZE**2,

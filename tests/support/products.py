@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import gllm_ext
+from gllm_ext._formats import LAYOUTS
 
 # Of each output, relative to the size of its operands: the root of the sum of its squared products.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
@@ -29,5 +30,5 @@ def assert_close(actual, x, weight, floats, bias=None, activation=None, precisio
 
 
 def awkward_columns(format, about):
-    block = gllm_ext.formats()[format].block_size
+    block = LAYOUTS[format].block_size
     return (about // block | 1) * block

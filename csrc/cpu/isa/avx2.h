@@ -53,6 +53,14 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(_mm256_shuffle_epi8(as<__m256i>(from), as<__m256i>(picks)));
 }
 
+// Each lane picks one of 16 floats by the low four bits of its index.
+inline Floats look_up(const float* table, Words index) {
+  const auto half = [&](int first) {
+    return _mm256_permutevar8x32_ps(load<__m256>(table + first), as<__m256i>(index));
+  };
+  return _mm256_blendv_ps(half(0), half(8), as<__m256>(index << 28));
+}
+
 // Each lane loads the word at table + index * Stride.
 template <int Stride>
 inline Words gather(const int8_t* table, Words index) {

@@ -46,6 +46,11 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(_mm512_shuffle_epi8(as<__m512i>(from), as<__m512i>(picks)));
 }
 
+// Each lane picks one of 16 floats by the low four bits of its index.
+inline Floats look_up(const float* table, Words index) {
+  return as<Floats>(_mm512_permutexvar_ps(as<__m512i>(index), load<__m512>(table)));
+}
+
 template <int Stride>
 inline Words gather(const int8_t* table, Words index) {
   return as<Words>(_mm512_i32gather_epi32(as<__m512i>(index), table, Stride));

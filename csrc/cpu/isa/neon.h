@@ -44,6 +44,11 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(vqtbl1q_u8(as<uint8x16_t>(from), as<uint8x16_t>(picks)));
 }
 
+// Each lane picks one of 16 floats by the low four bits of its index.
+inline Floats look_up(const float* table, Words index) {
+  return as<Floats>(vqtbl4q_u8(load<uint8x16x4_t>(table), as<uint8x16_t>((index & 15) * 0x04040404 + 0x03020100)));
+}
+
 template <int Stride>
 inline Words gather(const int8_t* table, Words index) {
   const auto word = [&](int lane) { return load<uint32_t>(table + size_t{index[lane]} * Stride); };

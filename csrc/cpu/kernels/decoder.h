@@ -76,6 +76,23 @@ class Decoder {
     return as<Words>(as<SignedShorts>(spread_byte(quad, group % 4, 0xff00ff00)) >> 8);
   }
 
+  Floats zero() const {
+    constexpr int offset = L.scalar_offset(Field::zero);
+    return to_float(widen_u8(unit(offset, 1)) & ((1 << kShape<Field::code>.bits) - 1));
+  }
+
+  // One column of a step, before its scale. An FP8 number becomes an f32 by a shift, and a power of two.
+  Floats value(int step, int column) const {
+    const Words quad = values<0>(step, column / 4);
+    if constexpr (E.is_fp8()) {
+      constexpr int shift = E.code == Code::e4m3 ? 4 : 3;
+      const Words bits =
+          as<Words>(as<Ints>(quad << (24 - column % 4 * 8)) >> shift) & (0x80000000 | 0x7f000000 >> shift);
+      return as<Floats>(bits) * (E.code == Code::e4m3 ? 0x1p120f : 0x1p112f);
+    }
+    return E.has(Field::zero) ? to_float(unsigned_byte(quad, column % 4)) : to_float(signed_byte(quad, column % 4));
+  }
+
   Floats offset(int group) const {
     const Floats min = scalar<Field::min, Real::f16>();
     if constexpr (E.has(Field::sub_min)) {

@@ -35,7 +35,7 @@ consteval Operand operand_of(const Encoding& encoding) {
   const Range range = value_range(encoding);
   // Each 16-bit half of a lane sums half of a group's products with activations of up to 127.
   const int limit = 32767 / (group / 2 * 127);
-  const bool has_offset = encoding.has(Field::min);
+  const bool has_offset = encoding.has(Field::min) || encoding.has(Field::zero);
   const int center = has_offset && range.high > limit ? (range.high + 1) / 2 : 0;
   const bool is_narrow = center - range.low <= limit && range.high - center <= limit;
   const int bias = is_narrow ? center - range.low : Dot<false>::kBias;

@@ -43,8 +43,9 @@ constexpr Kernels exact_kernels() {
 
 template <const Layout& L>
 constexpr Kernels int8_kernels() {
-  if constexpr (L.encoding.code == Code::real) {
-    return make_kernels<L, FloatArithmetic, FloatPanel, kFloatTokens, true>(prepare_rounded_floats);
+  if constexpr (!L.encoding.is_integer()) {
+    return make_kernels<L, FloatArithmetic, FloatPanel, kFloatTokens, L.encoding.code == Code::real>(
+        prepare_rounded_floats);
   } else {
     constexpr Operand operand = operand_of(L.encoding);
     constexpr Form form = operand.form;

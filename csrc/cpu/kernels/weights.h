@@ -34,6 +34,7 @@ class PackedStrip {
         for (int group = 0; group < kGroups; ++group) {
           scales_[group][vector] = decoder(vector).scale(group);
           if constexpr (kHasOffset) offsets_[group][vector] = decoder(vector).offset(group);
+          if constexpr (kHasZero) offsets_[group][vector] = decoder(vector).zero();
           if constexpr (has_integer_sub_scales(L.encoding))
             sub_scales_[group][vector] = decoder(vector).paired_sub_scale(group);
         }
@@ -66,6 +67,7 @@ class PackedStrip {
   Floats offset(int step, int group, int vector) const {
     constexpr auto center = static_cast<float>(operand_of(L.encoding).center);
     const Floats plain = offsets_[group_of(step, 16 * group)][vector];
+    if constexpr (kHasZero) return scale(step, group, vector) * (center - plain);
     return center == 0 ? plain : fma(scale(step, group, vector), splat(center), plain);
   }
   // The two factors of the scale. The integer one fills both halves of its lane.
@@ -77,8 +79,9 @@ class PackedStrip {
     if constexpr (L.encoding.code == Code::real) {
       return decoder(vector).element(column);
     } else {
-      const Floats value = to_float(signed_byte(decoder(vector).template values<0>(step, column / 4), column % 4));
+      const Floats value = decoder(vector).value(step, column);
       const int group = group_of(step, column);
+      if constexpr (kHasZero) return scales_[group][vector] * (value - offsets_[group][vector]);
       return kHasOffset ? fma(scales_[group][vector], value, offsets_[group][vector]) : scales_[group][vector] * value;
     }
   }
@@ -87,6 +90,7 @@ class PackedStrip {
   static constexpr int kRecordBytes = L.record_bytes();
   static constexpr int kGroups = L.encoding.block / L.encoding.group();
   static constexpr bool kHasOffset = L.encoding.has(Field::min);
+  static constexpr bool kHasZero = L.encoding.has(Field::zero);
 
   static int group_of(int step, int column) {
     constexpr int group = L.columns / kGroups;
@@ -102,7 +106,7 @@ class PackedStrip {
   const uint8_t* next_;
   int64_t tile_stride_;
   Floats scales_[kGroups][kVectors];
-  Floats offsets_[kGroups][kVectors];
+  Floats offsets_[kGroups][kVectors];  // or zeros
   Words sub_scales_[kGroups][kVectors];
 };
 

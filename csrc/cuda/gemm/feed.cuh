@@ -58,10 +58,11 @@ class RecordSource {
   static constexpr int kStageBytes = T.warp_tiles() * kBytes;
   static constexpr int kVectors = T.warp_tiles() * kTurns;
 
-  __device__ RecordSource(const Problem& problem, uint32_t first_tile, uint32_t first_panel)
+  __device__ RecordSource(const Problem& problem, const Job& job, uint32_t first_tile)
       : tiles_(problem.tiles - first_tile),
         tile_bytes_(uint64_t{problem.panels} * kBytes),
-        from_(problem.call.weight.data + first_tile * tile_bytes_ + uint64_t{first_panel} * kBytes + own_byte()) {}
+        from_(problem.call.weight.data + job.stacked(problem, first_tile) * tile_bytes_ +
+              uint64_t{job.first_panel} * kBytes + own_byte()) {}
 
   template <class Visit>
   __device__ void for_each(Visit visit) const {
@@ -90,11 +91,11 @@ class DenseSource {
   static constexpr int kVectors = kStageBytes / (kLanes * kVectorBytes);
   static_assert(T.warp_tiles() == 1);
 
-  __device__ DenseSource(const Problem& problem, uint32_t tile, uint32_t first_panel)
+  __device__ DenseSource(const Problem& problem, const Job& job, uint32_t tile)
       : rows_(problem.call.weight.rows - tile * kTileRows),
         row_bytes_(problem.pitch * kElementBytes),
-        byte_(first_panel * kDensePanelRowBytes + own_byte()),
-        row_(problem.call.weight.data + uint64_t{tile * kTileRows + own_row()} * row_bytes_) {}
+        byte_(job.first_panel * kDensePanelRowBytes + own_byte()),
+        row_(problem.call.weight.data + uint64_t{job.stacked(problem, tile) * kTileRows + own_row()} * row_bytes_) {}
 
   template <class Visit>
   __device__ void for_each(Visit visit) const {
@@ -178,7 +179,7 @@ class Feed {
       : stages_(kIsAsync ? problem.stages : T.stages),
         weight_stages_(kIsAsync ? problem.weight_stages : T.weight_stages),
         slices_({problem, job, job.first_panel * kPanelColumns}, job.panels * kSlices, memory, stages_),
-        panels_({problem, job.first_row / kTileRows + warp * T.warp_tiles(), job.first_panel}, job.panels,
+        panels_({problem, job, job.first_row / kTileRows + warp * T.warp_tiles()}, job.panels,
                 slices_.end() + warp * weight_stages_ * Weights::kStageBytes, weight_stages_) {
 #pragma unroll 1
     for (uint32_t slice = 0; slice + 1 < stages_; ++slice) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "cuda/gemm/passes.h"
 #include "cuda/gemm/problem.h"
@@ -44,9 +45,12 @@ Problem describe(const Linear& call, const GemmPlan& plan) {
           "the rows cannot be dealt to clusters of that size");
   require(std::max({weight.rows, call.tokens, row_blocks * token_tiles}) <= kMostOfAnything / plan.parts,
           "on CUDA a product has at most 2^30 tokens, outputs and tiles");
+  require(plan.routing.chosen == nullptr || (plan.parts == 1 && std::cmp_equal(plan.routing.run_tokens, tiling.tokens)),
+          "a run of tokens must be one tile, over all of K");
 
   const auto narrow = [](int64_t number) { return static_cast<uint32_t>(number); };
   return {.call = call,
+          .routing = plan.routing,
           .pitch = narrow(is_dense(weight.format) ? dense_pitch(weight.columns) : weight.columns),
           .tiles = narrow(ceil_div(weight.rows, kTileRows)),
           .panels = narrow(ceil_div(weight.columns, panel_columns(weight.format))),
@@ -70,8 +74,8 @@ TensorMaps map_operands(const Problem& problem, Real type) {
   maps.x =
       map_rows(call.x, call.tokens, int64_t{problem.pitch} * bytes_of(type), problem.tile_tokens / problem.cluster);
   if (is_dense(call.weight.format)) {
-    maps.dense_weight =
-        map_rows(call.weight.data, call.weight.rows, row_bytes(call.weight.format, problem.pitch), kTileRows);
+    const int64_t rows = int64_t{problem.routing.matrices - 1} * problem.tiles * kTileRows + call.weight.rows;
+    maps.dense_weight = map_rows(call.weight.data, rows, row_bytes(call.weight.format, problem.pitch), kTileRows);
   }
   return maps;
 }

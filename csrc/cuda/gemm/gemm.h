@@ -6,6 +6,7 @@
 
 #include "cuda/gemm/tiling.h"
 #include "cuda/launch.h"
+#include "cuda/routing.h"
 #include "gllm/operands.h"
 
 namespace gllm::cuda {
@@ -14,6 +15,7 @@ struct GemmPlan {
   Tiling tiling;
   int parts;    // of K
   int cluster;  // 1, or from SM90 2
+  Routing routing = {};
 };
 
 // What a family was compiled for, parted by spaces. It may be nothing, and the driver chooses among them.

@@ -16,6 +16,7 @@ struct Job {
   uint32_t part;
   uint32_t first_panel;
   uint32_t panels;
+  uint32_t matrix;  // of a stack
 
   __device__ Job(const Problem& problem, uint32_t index, uint32_t rows) {
     const uint32_t is_paired = problem.cluster / 2, rank = index & is_paired;
@@ -27,7 +28,13 @@ struct Job {
     first_token = (band + index) * problem.tile_tokens;
     first_panel = part * problem.part_panels;
     panels = min(problem.part_panels, problem.panels - first_panel);
+    matrix = problem.routing.matrix_of(band + index);
   }
+
+  __device__ bool is_idle(const Problem& problem) const { return matrix == problem.routing.matrices; }
+
+  // A tile of its matrix, counted from the top of the stack.
+  __device__ uint32_t stacked(const Problem& problem, uint32_t tile) const { return matrix * problem.tiles + tile; }
 
   // Of its `most` tiles of 16 rows, those that exist.
   __device__ uint32_t tiles(const Problem& problem, uint32_t most) const {
@@ -47,7 +54,8 @@ template <class Body>
 __device__ inline void for_each_job(const Problem& problem, Body body) {
 #pragma unroll 1
   for (uint32_t index = blockIdx.x; index < problem.jobs; index += gridDim.x) {
-    body(Job(problem, index, kDecodingWarps * kTileRows));
+    const Job job(problem, index, kDecodingWarps * kTileRows);
+    if (!job.is_idle(problem)) body(job);
   }
 }
 

@@ -23,6 +23,7 @@ __global__ void __maxnreg__((warp_tiling(F, Id, Type, Tokens).registers))
   const uint32_t own_row = (lane / 16 * 8 + lane % 8) * kPaddedSliceBytes + lane / 8 % 2 * kVectorBytes;
 
   const Job job(problem, blockIdx.x, T.rows);
+  if (job.is_idle(problem)) return;
   Feed<Id, Type, T> feed(problem, job, sync::shared_address(memory), warp);
   float4 sums[kTiles][Tokens / 8] = {};
 #pragma unroll 1

@@ -82,12 +82,13 @@ class PackedPanel {
   static constexpr int kGroups = Scales<Id>::kGroups;
   static constexpr int kGroupRuns = Scales<Id>::kGroup / kRun;
   static constexpr bool kHasOffsets = Scales<Id>::kHasOffsets;
-  // An f32 scale may be too small for 16 bits where its weights are not.
-  static constexpr bool kScalesInF32 =
-      Type == Real::f32 || kEncoding<Id>.real == Real::f32 || (Type == Real::bf16 && kHasOffsets);
-  static constexpr Real kValueType = Type == Real::bf16 && kEncoding<Id>.real != Real::f32 ? Real::bf16 : Real::f16;
-  // FP4's scales are exact in bf16.
-  static constexpr bool kSplitsScales = Type == Real::bf16 && !kScalesInF32 && kEncoding<Id>.real == Real::f16;
+  // The f32 scale of a byte may be too small for 16 bits where its weights are not.
+  static constexpr bool kHasTinyScales = kEncoding<Id>.real == Real::f32 && kEncoding<Id>[Field::code].bits == 8;
+  static constexpr bool kScalesInF32 = Type == Real::f32 || kHasTinyScales || (Type == Real::bf16 && kHasOffsets);
+  static constexpr Real kValueType = Type == Real::bf16 && !kHasTinyScales ? Real::bf16 : Real::f16;
+  // Other kinds of scale are exact in bf16.
+  static constexpr bool kSplitsScales =
+      Type == Real::bf16 && !kScalesInF32 && (kEncoding<Id>.real == Real::f16 || kEncoding<Id>.real == Real::f32);
 
   // A number for each of the lane's two rows.
   using Halves = std::conditional_t<kScalesInF32, float2, uint32_t>;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cuda/gemm/tiling.h"
+#include "cuda/routing.h"
 #include "gllm/operands.h"
 
 namespace gllm::cuda {
@@ -13,8 +14,9 @@ namespace gllm::cuda {
 struct Problem {
   // With K in several parts, y is their sums in f32, [part][token][row], and there is no bias or activation.
   Linear call;
-  uint32_t pitch;  // elements in a row of x, and in one of a dense weight
-  uint32_t tiles;  // of 16 rows
+  Routing routing;  // A run is a tile of tokens.
+  uint32_t pitch;   // elements in a row of x, and in one of a dense weight
+  uint32_t tiles;   // of 16 rows
   uint32_t panels;
   uint32_t part_panels;
   uint32_t tile_tokens;

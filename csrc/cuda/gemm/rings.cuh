@@ -38,6 +38,7 @@ struct Rings {
   __device__ static void warm_up(const Problem& problem, const TensorMaps& maps, uint32_t warp) {
     if (warp == kDecodingWarps) ptx::prefetch(maps.x);
     if constexpr (!is_dense(Id)) {
+      if (problem.routing.chosen != nullptr) return;  // The kernel before may still be choosing.
       const Job job(problem, blockIdx.x, T.rows);
       if (warp >= job.tiles(problem, kDecodingWarps)) return;
       const uint64_t record = uint64_t{job.first_row / kTileRows + warp} * problem.panels + job.first_panel;
@@ -77,7 +78,7 @@ struct Rings {
 #pragma unroll 1
         for (uint32_t tile = 0; tile < tiles; ++tile) {
           const ptx::Shared to = sync::shared_address(weight_stages[at.stage][tile]);
-          const uint32_t row = job.first_row + tile * kTileRows;
+          const uint32_t row = job.first_row + job.stacked(problem, tile) * kTileRows;
           if constexpr (is_dense(Id)) {
 #pragma unroll
             for (int byte = 0; byte < kDensePanelRowBytes; byte += kSliceBytes) {

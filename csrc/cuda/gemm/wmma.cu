@@ -36,6 +36,7 @@ __global__ void __maxnreg__((warp_tiling(kFamily, Id, kType, Tokens).registers))
   const uint32_t warp = ptx::warp_index(), lane = threadIdx.x % kLanes;
 
   const Job job(problem, blockIdx.x, T.rows);
+  if (job.is_idle(problem)) return;
   Feed<Id, kType, T> feed(problem, job, sync::shared_address(memory), warp);
   half* decoded = halves_at(feed.end()) + warp * kTiles * kSide * kPitch;
   Fragment<wmma::accumulator, float> sums[kTiles][Tokens / kSide] = {};

@@ -71,7 +71,9 @@ template <FormatId Id>
 [[gnu::always_inline]] inline int decode_value(const uint8_t* block, int weight) {
   constexpr Encoding E = kEncoding<Id>;
   const auto code = [block](int index) { return static_cast<int>(read_field<Id, Field::code>(block, index)); };
-  if constexpr (E.code == Code::biased) {
+  if constexpr (E.has(Field::zero)) {
+    return code(weight) - static_cast<int>(read_field<Id, Field::zero>(block) & detail::low_bits(E[Field::code].bits));
+  } else if constexpr (E.code == Code::biased) {
     return code(weight) - E.zero;
   } else if constexpr (E.code == Code::twos_complement) {
     return static_cast<int8_t>(code(weight));
@@ -120,6 +122,13 @@ void decode_block(const uint8_t* block, float* weights) {
   constexpr Encoding E = kEncoding<Id>;
   if constexpr (E.code == Code::real) {
     weights[0] = from_real(E.real, read_field<Id, Field::code>(block));
+  } else if constexpr (E.is_fp8()) {
+    const float scale = decode_scale<Id>(block, 0);
+    for (int i = 0; i < E.block; ++i) {
+      const uint32_t code = read_field<Id, Field::code>(block, i);
+      const float size = E.code == Code::e4m3 ? e4m3_magnitude(code) : from_f16((code & 0x7f) << 8);
+      weights[i] = scale * (code < 0x80 ? size : -size);
+    }
   } else {
     for (int group = 0; group < E.block / E.group(); ++group) {
       const float scale = decode_scale<Id>(block, group);

@@ -4,7 +4,8 @@
 //
 //     scale * sub_scale[i / group] * 2^exponent * value(code[i], sign[i])  +  offset
 //
-// where the offset is 0, min, or -min * sub_min[i / group], by which of those fields exist. The scalar decoder, the
+// where the offset is 0, min, or -min * sub_min[i / group], by which of those fields exist. A `zero` is
+// taken from every code of its block, and has as many bits that count as they do. The scalar decoder, the
 // quantizers' bit packing and every device's importer and exporter are all derived from this one description.
 #pragma once
 
@@ -13,9 +14,9 @@
 
 namespace gllm {
 
-enum class Field : uint8_t { code, sign, sub_scale, sub_min, scale, min, spare };
+enum class Field : uint8_t { code, sign, sub_scale, sub_min, scale, min, zero, spare };
 inline constexpr Field kFields[] = {Field::code,  Field::sign, Field::sub_scale, Field::sub_min,
-                                    Field::scale, Field::min,  Field::spare};
+                                    Field::scale, Field::min,  Field::zero,      Field::spare};
 inline constexpr int kFieldCount = sizeof(kFields) / sizeof(Field);
 
 // How a code becomes the integer (or, for `real`, the number) that the scales multiply.
@@ -26,7 +27,9 @@ enum class Code : uint8_t {
   signed_grid,      // a code picks 4 or 8 magnitudes from the codebook; each weight has a sign bit
   shifted_grid,     // a code picks 8 values from the codebook, and a shared sign bit moves them by +1 or -1
   trits,            // a byte holds five base-3 digits as a fraction of 256; see trit_of
-  real,             // a floating-point element
+  real,             // a floating-point element, with no scale
+  e4m3,             // a finite FP8 number, under a scale
+  e5m2,             // the same
 };
 
 enum class Codebook : uint8_t { none, plus_minus, iq4, fp4, iq1, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s };
@@ -88,17 +91,21 @@ struct Encoding : Meaning {
 
   constexpr FieldShape operator[](Field field) const { return fields[static_cast<int>(field)]; }
   constexpr bool has(Field field) const { return (*this)[field].count > 0; }
+  constexpr bool is_fp8() const { return code == Code::e4m3 || code == Code::e5m2; }
+  constexpr bool is_integer() const { return code != Code::real && !is_fp8(); }
   constexpr bool is_grid() const { return code == Code::signed_grid || code == Code::shifted_grid; }
   // The number of consecutive weights that share a scale.
   constexpr int group() const { return has(Field::sub_scale) ? block / (*this)[Field::sub_scale].count : block; }
 };
 
+inline constexpr int kNotGgml = -1;
+
 struct Format {
   static constexpr int kMaxPieces = 10;
 
   const char* name = nullptr;
-  int ggml_type = 0;
-  int block = 0;  // weights
+  int ggml_type = 0;  // or kNotGgml
+  int block = 0;      // weights
   int block_bytes = 0;
   Meaning meaning = {};
   Piece pieces[kMaxPieces] = {};

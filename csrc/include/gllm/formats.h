@@ -1,4 +1,4 @@
-// Every block format, in the vocabulary of format.h. Type ids and bit positions are ggml's.
+// Every block format, in the vocabulary of format.h. Type ids and bit positions are ggml's, but for the last few.
 #pragma once
 
 #include <array>
@@ -14,6 +14,22 @@ namespace table {
 using enum Field;
 
 constexpr int byte(int offset, int bit = 0) { return 8 * offset + bit; }
+
+// An f32 holds the scale of any checkpoint exactly.
+constexpr Format with_zero(const char* name, int bits, int block) {
+  const int codes = bits * block / 8;
+  return {name,
+          kNotGgml,
+          block,
+          codes + 5,
+          {.real = Real::f32},
+          {{code, bits, 0, {{block, bits}}}, {scale, 32, byte(codes)}, {zero, 8, byte(codes + 4)}}};
+}
+
+constexpr Format scaled_fp8(const char* name, Code kind) {
+  return {
+      name, kNotGgml, 128, 132, {.code = kind, .real = Real::f32}, {{code, 8, 0, {{128, 8}}}, {scale, 32, byte(128)}}};
+}
 
 // clang-format off
 inline constexpr Format kFormats[] = {
@@ -177,6 +193,22 @@ inline constexpr Format kFormats[] = {
       .exponent = -1},
      {{sub_scale, 8, byte(0), {{4, 8}}},
       {code,      4, byte(4), {{8, 8}, {2, 4}, {4, 64}}}}},
+
+    // Our own, which are never saved. They carry the checkpoints whose scales lie apart from their codes.
+    with_zero("_int2x128", 2, 128),
+    with_zero("_int3x128", 3, 128),
+    with_zero("_int4x128", 4, 128),
+    with_zero("_int8x128", 8, 128),
+    with_zero("_int4x32", 4, 32),
+    with_zero("_int8x32", 8, 32),
+    scaled_fp8("_e4m3x128", Code::e4m3),
+    scaled_fp8("_e5m2x128", Code::e5m2),
+    {"_fp4x128", kNotGgml, 128, 76,
+     {.code = Code::table, .codebook = Codebook::fp4, .real = Real::f32, .sub_scale = SubScale::unsigned_e4m3,
+      .exponent = -1},
+     {{code,      4,  byte(0),  {{128, 4}}},
+      {scale,     32, byte(64)},
+      {sub_scale, 8,  byte(68), {{8, 8}}}}},
 };
 // clang-format on
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from gllm_ext import _native, nn, ops
 from gllm_ext._backends import backend_of, cpu
-from gllm_ext._formats import formats
+from gllm_ext._formats import LAYOUTS
 from gllm_ext._models.decoder.block import Block, Inputs, Parts
 from gllm_ext._models.decoder.cache import Room, growable_layer
 from gllm_ext._tensor import QuantizedTensor
 
-_FLOAT_FORMATS = frozenset(name for name, info in formats().items() if info.block_size == 1)
+_FLOAT_FORMATS = frozenset(("f32", "f16", "bf16", "fp8_e4m3", "fp8_e5m2", "squeeze3", "squeeze4"))
 _SETTINGS = itemgetter("_parameters", "precision", "activation")
 _MAX_DECODE_QUERIES = 8
 
@@ -83,7 +83,9 @@ def _packed_layers(block: Block, parts: Parts) -> list[Any] | None:
         weight = parameters.get("weight")
         if type(weight) is not QuantizedTensor or "bias" not in parameters or activation is not None:
             return None
-        layers.append((weight._packed, weight.format, weight._matrix, parameters["bias"], precision))
+        if weight._order is not None or weight._layout not in LAYOUTS:
+            return None
+        layers.append((weight._packed, weight._layout, weight._matrix, parameters["bias"], precision))
     return layers
 
 

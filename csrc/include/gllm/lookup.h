@@ -1,0 +1,57 @@
+// Weights that are codes into a table of their row, plus a few sparse outliers. They fit no block format, so they have
+// kernels of their own, and one layout on every device:
+//
+//     | 16 floats for each row | each row's words | the outliers, row after row | where each row's outliers start |
+//
+// A chunk is 32 words. Word w holds its columns w, w + 32, w + 64 and so on, from the low bits up, so that a vector or
+// a warp finds consecutive columns in its lanes. A table of 8 is stored twice, so that no code needs masking.
+#pragma once
+
+#include <cstdint>
+
+#include "gllm/operands.h"
+
+namespace gllm {
+
+inline constexpr int kLookupEntries = 16;
+inline constexpr int kLookupChunkWords = 32;
+inline constexpr int kMaxLookupTokens = 8;
+
+struct Outlier {
+  uint32_t column;
+  float value;  // is added to the table's
+};
+
+struct LookupMatrix {
+  const float* tables;
+  const uint32_t* words;
+  const Outlier* outliers;
+  const uint32_t* starts;
+  uint32_t outlier_count;
+  int bits;
+  int64_t rows;
+  int64_t columns;
+
+  constexpr int word_codes() const { return 32 / bits; }
+  constexpr int chunk_columns() const { return kLookupChunkWords * word_codes(); }
+  constexpr int64_t row_words() const { return ceil_div(columns, chunk_columns()) * kLookupChunkWords; }
+
+  // Without its outlier.
+  constexpr float entry(int64_t row, int64_t column) const {
+    const uint32_t word =
+        words[row * row_words() + column / chunk_columns() * kLookupChunkWords + column % kLookupChunkWords];
+    const auto shift = static_cast<int>(column % chunk_columns()) / kLookupChunkWords * bits;
+    return tables[row * kLookupEntries + (word >> shift) % kLookupEntries];
+  }
+
+  // Visits every `stride`-th of a row's. Places come from data, so those that are out of range are passed over.
+  template <class Visit>
+  constexpr void for_each_outlier(int64_t row, int first, int stride, Visit visit) const {
+    const int64_t end = starts[row + 1] < outlier_count ? starts[row + 1] : outlier_count;
+    for (int64_t i = int64_t{starts[row]} + first; i < end; i += stride) {
+      if (const Outlier outlier = outliers[i]; outlier.column < columns) visit(outlier);
+    }
+  }
+};
+
+}  // namespace gllm

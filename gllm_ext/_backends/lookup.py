@@ -1,0 +1,42 @@
+"""Products with weights that have a table for each row, on either device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gllm_ext._backends import cublas
+from gllm_ext._backends.rounding import rounded_to_int8
+from gllm_ext._options import check_dtype, check_precision
+
+BITS = {"squeeze3": 3, "squeeze4": 4}
+_MAX_GEMV_TOKENS = 8
+
+
+def linear(
+    gemv: Callable[..., None],
+    decode: Callable[..., None],
+    x: Tensor,
+    weight: tuple[Tensor, int, int, int],
+    bias: Tensor | None,
+    activation: str | None,
+    precision: str,
+    out: Tensor,
+) -> None:
+    """More than a few tokens go to the vendor's GEMM, with a piece of the weight expanded at a time."""
+    check_precision(precision)
+    check_dtype(x.dtype, "x")
+    _, _, rows, columns = weight
+    tokens = x.numel() // columns
+    x, out = x.view(tokens, columns), out.view(tokens, rows)
+    if precision == "int8":
+        x = rounded_to_int8(x)
+    if tokens > _MAX_GEMV_TOKENS:
+        x = x if x.is_cuda and x.dtype == torch.float16 else x.float()
+        cublas.linear(x, cublas.expanded(partial(decode, *weight, None), rows, x), bias, activation, out)
+    elif x.dtype == out.dtype:
+        gemv(x, *weight, bias, activation, out)
+    else:
+        gemv(x, *weight, bias, activation, wide := torch.empty_like(out, dtype=x.dtype))
+        out.copy_(wide)

@@ -1,0 +1,66 @@
+"""Between a format's public tensors, its parts, and the blocks that the kernels' layouts are packed from.
+
+All of it is torch's own operations on the CPU, and loses no bit. docs/formats.md lists each format's parts.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gllm_ext._parts import floats, integers, lookup
+from gllm_ext._parts.carried import Carried, Recipe
+
+__all__ = ["Carried", "Recipe", "carry", "take_apart"]
+
+_Importer = Callable[..., Carried]  # of a matrix's rows, its columns and its parts
+_Exporter = Callable[[Carried, int, int], dict[str, Tensor]]
+_FAMILIES: dict[str, tuple[_Importer, _Exporter]] = {
+    r"awq(4)": (integers.from_awq, integers.to_awq),
+    r"gptq(\d)": (integers.from_gptq, integers.to_gptq),
+    r"int(\d)": (integers.from_plain, integers.to_plain),
+    r"fp8_(e4m3|e5m2)": (floats.from_fp8, floats.to_fp8),
+    r"(mxfp4)": (floats.from_mxfp4, floats.to_nvfp4),
+    r"(nvfp4)": (floats.from_nvfp4, floats.to_nvfp4),
+    r"squeeze(\d)": (lookup.from_tables, lookup.to_tables),
+}
+_SHARED = ("g_idx", "group_shape")  # by the matrices of a stack
+
+
+def _family(format: str) -> tuple[_Importer, _Exporter]:
+    for pattern, (importer, exporter) in _FAMILIES.items():
+        if match := re.fullmatch(pattern, format):
+            return partial(importer, match[1]), exporter
+    raise TypeError(f"the only part of {format} is 'blocks'")
+
+
+def carry(format: str, shape: Sequence[int], parts: Mapping[str, Tensor]) -> Carried:
+    """The parts of a stack of matrices have its leading dimensions."""
+    importer = _family(format)[0]
+    try:
+        inspect.signature(importer).bind(0, 0, **parts)
+    except TypeError as error:
+        names = ", ".join(list(inspect.signature(importer).parameters)[2:])
+        raise TypeError(f"the parts of {format} are {names}: {error}") from None
+    if len(shape) == 2:
+        return importer(*shape, **parts)
+
+    for name, part in parts.items():
+        if part.shape[:1] != (shape[0],) and not (name in _SHARED and part.dim() == 1):
+            raise ValueError(f"{name} has shape {list(part.shape)}, but the stack has {shape[0]} matrices")
+    each = [
+        carry(format, shape[1:], {n: p if n in _SHARED and p.dim() == 1 else p[i] for n, p in parts.items()})
+        for i in range(shape[0])
+    ]
+    return Carried.stack(each)
+
+
+def take_apart(format: str, shape: Sequence[int], carried: Carried) -> dict[str, Tensor]:
+    if len(shape) == 2:
+        parts = _family(format)[1](carried, *shape)
+        return {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
+    each = [take_apart(format, shape[1:], carried._replace(blocks=blocks)) for blocks in carried.blocks]
+    return {name: part if name in _SHARED else torch.stack([p[name] for p in each]) for name, part in each[0].items()}

@@ -1,0 +1,93 @@
+"""FP8 with scales, and FP4 as safetensors have it: two codes in a byte, the first in its low half."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gllm_ext._options import COMPUTE_DTYPES
+from gllm_ext._parts import bits as streams
+from gllm_ext._parts import grouped
+from gllm_ext._parts.carried import Carried, Recipe, expect, refuse
+from gllm_ext._parts.grouped import Grouped
+
+_FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_FIRST_NOT_FINITE = {"e4m3": 0x7F, "e5m2": 0x7C}
+
+
+def from_fp8(
+    kind: str, rows: int, columns: int, codes: Tensor, scales: Tensor | None = None, group_shape: Tensor | None = None
+) -> Carried:
+    codes = expect(codes, "codes", [_FP8_DTYPES[kind], torch.uint8], [rows, columns]).view(torch.uint8)
+    refuse(codes & 0x7F >= _FIRST_NOT_FINITE[kind], "codes")
+    weight = Grouped(codes, torch.ones(()) if scales is None else scales, group_shape=group_shape)
+    return grouped.to_blocks([f"_{kind}x128"], 8, rows, columns, weight)
+
+
+def to_fp8(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
+    weight = grouped.from_blocks(carried, columns)
+    assert carried.recipe is not None
+    parts = {"codes": weight.codes.view(_FP8_DTYPES[carried.recipe.layout[1:5]]), "scales": weight.scales}
+    return parts | grouped.optional_parts(weight, carried.recipe, rows, columns)
+
+
+def _fp4_parts(
+    rows: int, columns: int, codes: Tensor, scales: Tensor, group: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    if columns % group:
+        raise ValueError(f"its rows must be a multiple of {group} weights, not {columns}")
+    codes = expect(codes, "codes", [torch.uint8, torch.float4_e2m1fn_x2], [rows, columns // 2]).view(torch.uint8)
+    return codes, expect(scales, "scales", [dtype, torch.uint8], [rows, columns // group]).view(torch.uint8)
+
+
+def _ggml_blocks(codes: Tensor, scales: Tensor, group: int, block: int) -> Tensor:
+    """There a byte has two codes that lie half a group apart."""
+    halves = streams.unpack(codes, 4, 2 * codes.shape[1]).unflatten(1, (-1, 2, group // 2))
+    paired = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1).unflatten(1, (-1, block // 2))
+    return torch.cat([scales.unflatten(1, (-1, block // group)), paired], -1).flatten(1)
+
+
+def split_nvfp4(blocks: Tensor) -> dict[str, Tensor]:
+    """The codes and scales in ggml's blocks."""
+    blocks = blocks.unflatten(-1, (-1, 36))
+    paired = blocks[..., 4:].unflatten(-1, (4, 8))
+    scales = blocks[..., :4].flatten(-2) & 0x7F
+    codes = streams.pack(torch.cat([paired & 15, paired >> 4], -1).flatten(-3), 4)
+    return {"codes": codes, "scales": scales.masked_fill(scales == 0x7F, 0)}
+
+
+def from_mxfp4(_: str, rows: int, columns: int, codes: Tensor, scales: Tensor) -> Carried:
+    codes, scales = _fp4_parts(rows, columns, codes, scales, 32, torch.float8_e8m0fnu)
+    refuse(scales == 0xFF, "scales")
+    return Carried(_ggml_blocks(codes, scales, 32, 32))
+
+
+def from_nvfp4(
+    _: str, rows: int, columns: int, codes: Tensor, scales: Tensor, global_scale: Tensor | None = None
+) -> Carried:
+    """The global scale multiplies."""
+    codes, scales = _fp4_parts(rows, columns, codes, scales, 16, torch.float8_e4m3fn)
+    refuse(scales >= 0x7F, "scales", "NaN or a negative number")
+    if global_scale is None and columns % 64 == 0:
+        return Carried(_ggml_blocks(codes, scales, 16, 64))
+    global_scale = torch.ones(()) if global_scale is None else expect(global_scale, "global_scale", COMPUTE_DTYPES)
+    if global_scale.numel() != 1:
+        raise ValueError(f"global_scale must be one number, not {list(global_scale.shape)}")
+    refuse(~global_scale.isfinite(), "global_scale")
+
+    padding = -columns % 128
+    codes, scales = F.pad(codes, (0, padding // 2)).unflatten(1, (-1, 64)), F.pad(scales, (0, padding // 16))
+    factor = streams.as_bytes(global_scale.float().view(1)).expand(*codes.shape[:2], 4)
+    blocks = torch.cat([codes, factor, scales.unflatten(1, (-1, 8))], -1).flatten(1)
+    stored = torch.arange(columns + padding)
+    order = torch.stack([stored.clamp(max=columns - 1), -(stored >= columns).long()]).int() if padding else None
+    return Carried(blocks, Recipe("_fp4x128", len(stored), 4, scale_dtype=global_scale.dtype), order)
+
+
+def to_nvfp4(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
+    assert carried.recipe is not None
+    codes, factor, scales = carried.blocks.unflatten(1, (-1, 76)).split([64, 4, 8], -1)
+    return {
+        "codes": codes.flatten(1)[:, : columns // 2],
+        "scales": scales.flatten(1)[:, : columns // 16].view(torch.float8_e4m3fn),
+        "global_scale": streams.from_bytes(factor[0, 0], torch.float32)[0].to(carried.recipe.scale_dtype),
+    }
