@@ -102,16 +102,16 @@ def linear(
         wide = torch.empty_like(out, dtype=torch.float32)
         linear(rounded_to_int8(x), packed, format, rows, columns, bias, activation, "exact", wide)
         out.copy_(wide)
-        return None
+        return
 
     kernels, weight = native(), (packed, format, rows, columns)
     tokens = x.numel() // max(columns, 1)
     if out.numel() == 0:  # The call only checks its arguments.
         kernels.gemv(x.new_empty(0), *weight, bias, activation, out)
-        return None
+        return
     if tokens == 1 and not forced_path():  # There is no choice to make, and decoding has no time to spare.
         kernels.gemv(_as_kernels_read(x, format), *weight, bias, activation, out)
-        return None
+        return
 
     target = built_target(*kernels.describe_device(packed))
     plan = plan_for(target, format, tokens, rows, columns, x.dtype, activation is not None)
@@ -217,7 +217,7 @@ def _pieces_for_cublas(packed: Tensor, format: str, rows: int, columns: int, x: 
 def _dense_rows(packed: Tensor, format: str, rows: int, columns: int) -> Tensor | None:
     """The bytes of each row, with their padding, if the format is one that stays a row-major matrix."""
     if (pitch := native().dense_pitch(format, columns)) is None:
-        return None
+        return
     row_bytes = format_info(format).row_bytes(pitch)
     if packed.dtype != torch.uint8 or packed.numel() != rows * row_bytes:
         raise ValueError(f"packed has {packed.numel()} of {packed.dtype}, but needs {rows * row_bytes} bytes")

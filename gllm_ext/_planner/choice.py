@@ -58,7 +58,7 @@ def _choose(target: Target, forced: str, *fields: Any) -> Plan:
 
 
 def grouped_plan(target: Target, format: str, tokens: int, rows: int, columns: int, dtype: torch.dtype) -> Plan:
-    """For an expert with the average number of tokens. Its tile is one run of tokens, and other experts fill the GPU."""
+    """For an expert with the average number of tokens. Its tile is a run; the other experts fill the GPU."""
     if tokens > _native.MAX_GEMV_TOKENS:
         tokens = round_up(tokens, _native.TOKEN_MULTIPLE)
     allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -42,7 +42,7 @@ def _private_weights(format, blocks):
     )
     if format != "_fp4x128":
         return scale * (codes - (rest & 2**bits - 1)).astype(np.float32)
-    own = np.nan_to_num((rest & 0x7F).view(ml_dtypes.float8_e4m3fn).astype(np.float32))
+    own = np.nan_to_num((rest & 0x7F).view(ml_dtypes.float8_e4m3fn).astype(np.float32), nan=480) * (rest != 0x7F)
     doubled = 2 * codes.astype(np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32) + 0
     return (scale / 2 * own).repeat(16, axis=1) * doubled
 
