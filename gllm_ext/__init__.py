@@ -13,7 +13,7 @@ from gllm_ext._errors import DeviceNotFoundError, DriverError, Error, FormatErro
 from gllm_ext._explain import explain
 from gllm_ext._formats import FormatInfo, formats
 from gllm_ext._headers import include_dir
-from gllm_ext._models import load_model, load_tokenizer
+from gllm_ext._models import load_model, load_tokenizer, save_model
 from gllm_ext._planner import Plan
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor, linear
@@ -40,4 +40,5 @@ __all__ = [
     "ops",
     "quantize",
     "quantize_model",
+    "save_model",
 ]

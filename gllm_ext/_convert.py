@@ -1,18 +1,20 @@
 """Puts packed weights into existing torch models."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.nn import Module
 
 from gllm_ext import nn
-from gllm_ext._formats import writable_format_info
-from gllm_ext._options import check_precision
-from gllm_ext._quantize import quantize
+from gllm_ext._cheapest import cheapest_within
+from gllm_ext._mixes import Matrix, choose_formats, recipe_name, warn_of_misfits
+from gllm_ext._options import check_dtype, check_precision
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import check_finite, floats_of, is_rounded, quantize_named
 
 _NOTABLE_SHARE = 0.1  # of the weights; a patch embedding or a table of positions is less
 AnyModule = TypeVar("AnyModule", bound=Module)
@@ -40,14 +42,35 @@ def adopt(module: Module, weight: QuantizedTensor, precision: str = "auto") -> M
     return module
 
 
-def quantize_model(module: AnyModule, format: str, *, skip: Iterable[str] = (), precision: str = "auto") -> AnyModule:
+def guard_save_pretrained(model: Any) -> None:
+    """transformers would write the configuration, and then fail on the first packed weight."""
+    if hasattr(model, "save_pretrained") and any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
+        model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise NotImplementedError("save_pretrained cannot write packed weights; gllm_ext.save_model(model, path) can")
+
+
+def quantize_model(
+    module: AnyModule,
+    format: str,
+    *,
+    skip: Iterable[str] = (),
+    precision: str = "auto",
+    max_error: float | None = None,
+) -> AnyModule:
     """Packs the weights of a module's Linear and Embedding layers in place, and returns the module.
+
+    `format` is a format, a mix such as "q4_k_m", or "auto". That gives each layer the cheapest format whose RMS error
+    is at most `max_error` times the weight's RMS, and leaves it as it is if there is none.
 
     `skip` names modules to leave alone, with all that is inside them: a full name, its last parts ("lm_head",
     "mlp.down_proj"), or a pattern with `*`. Tied weights stay tied, so skipping one of their layers skips all. Layers
-    whose rows do not divide into blocks stay as they are, with a warning. After an error the module is unchanged.
+    whose rows do not divide into blocks get smaller blocks or stay as they are, with a warning. Layers that are
+    quantized already stay too. After an error the module is unchanged.
     """
-    info = writable_format_info(format)
+    recipe = _recipe(format, max_error)
     check_precision(precision)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     modules = dict(module.named_modules(remove_duplicate=False))
@@ -67,34 +90,65 @@ def quantize_model(module: AnyModule, format: str, *, skip: Iterable[str] = (), 
         name, _, attribute = parameter_name.rpartition(".")
         return attribute == "weight" and can_pack(modules[name])
 
+    matrices = {weight: names for weight, names in holders.items() if all(map(is_packable, names))}
+    formats = {}
+    if max_error is None:
+        every = [Matrix(names, weight.shape) for weight, names in matrices.items()]
+        formats = choose_formats(recipe, every, getattr(module, "config", None))
+
     packed: dict[str, QuantizedTensor] = {}
-    indivisible: list[str] = []
+    outcomes: dict[str, str | None] = {}
     foreign: dict[str, int] = {}
     for weight, names in holders.items():
-        if isinstance(weight, QuantizedTensor) or weight.dim() < 2 or any(map(is_skipped, names)):
+        if is_rounded(weight) or weight.dim() < 2 or any(map(is_skipped, names)):
             continue
-        if not all(map(is_packable, names)):
+        if weight not in matrices:
             foreign[names[0]] = weight.numel()
             continue
-        if weight.shape[-1] % info.block_size:
-            indivisible.append(names[0])
-            continue
-        try:
-            packed |= dict.fromkeys(names, nn._frozen(quantize(weight, info.name)))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{names[0]}: {error}") from None
+        outcomes[names[0]] = formats.get(names[0])
+        if (result := _pack(names[0], weight, outcomes[names[0]], max_error, precision)) is not None:
+            packed |= dict.fromkeys(names, nn._frozen(result))
 
     for name, weight in packed.items():
         adopt(modules[name.rpartition(".")[0]], weight, precision)
-    if indivisible:
-        cause = f"{info.name} needs rows of a multiple of {info.block_size}"
-        warnings.warn(f"left unquantized, since {cause}: {', '.join(indivisible)}", stacklevel=2)
+    guard_save_pretrained(module)
+    if max_error is None:
+        warn_of_misfits(recipe, outcomes, stacklevel=2)
     share = sum(foreign.values()) / max(1, sum(weight.numel() for weight in holders))
     if share > _NOTABLE_SHARE:
         largest = max(foreign, key=foreign.__getitem__)
         cause = f"they are not in plain Linear or Embedding layers, such as {largest}"
         warnings.warn(f"{share:.0%} of the weights are left unquantized, since {cause}", stacklevel=2)
     return module
+
+
+def _recipe(format: str, max_error: float | None) -> str:
+    if not isinstance(format, str) or format.lower() != "auto":
+        if max_error is not None:
+            raise ValueError(f"max_error goes with the format 'auto', not with {format!r}")
+        return recipe_name(format)
+    if max_error is None:
+        raise ValueError("the format 'auto' needs max_error, a relative RMS error such as 0.05")
+    if isinstance(max_error, bool) or not isinstance(max_error, int | float):
+        raise TypeError(f"max_error must be a number, not {type(max_error).__name__}")
+    if not 0 <= max_error < math.inf:
+        raise ValueError(f"max_error must be finite and not negative, not {max_error}")
+    return "auto"
+
+
+def _pack(
+    name: str, weight: torch.Tensor, format: str | None, max_error: float | None, precision: str
+) -> QuantizedTensor | None:
+    floats = floats_of(weight)
+    check_finite(name, floats)
+    if max_error is None:
+        packed = None if format is None else quantize_named(name, floats, format)
+    elif weight.is_meta:
+        raise ValueError(f"{name} is on the meta device, so its error cannot be measured")
+    else:
+        check_dtype(weight.dtype, name)
+        packed = cheapest_within(floats, max_error, weight.dtype, precision)
+    return None if packed is None else cast(QuantizedTensor, packed.to(weight.dtype))
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -16,7 +16,7 @@ _DEFAULT_ALIGNMENT = 32
 _U32, _U64 = 4, 8  # Sizes of the header's own integers.
 
 # Metadata value types: the scalars by their `struct` code, then the two containers.
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 
 # ggml's tensor types that hold no weights, and so are not among `formats()`.
@@ -81,7 +81,7 @@ class _Parser:
         return metadata
 
     def _values(self, value_type: int, count: int, depth: int) -> list[Any]:
-        if code := _SCALARS.get(value_type):
+        if code := SCALAR_CODES.get(value_type):
             return list(struct.unpack(f"<{count}{code}", self._bytes(count * struct.calcsize(code))))
         if value_type == _STRING:
             return [self._string() for _ in range(count)]

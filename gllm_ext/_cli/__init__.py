@@ -7,13 +7,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from gllm_ext._cli import check, generate, info, perplexity
+from gllm_ext._cli import check, generate, info, perplexity, quantize
 from gllm_ext._cli.terminal import printable
 from gllm_ext._errors import Error
 
 __all__ = ["main"]
 
-_COMMANDS = {"generate": generate, "perplexity": perplexity, "info": info, "check": check}
+_COMMANDS = {"generate": generate, "quantize": quantize, "perplexity": perplexity, "info": info, "check": check}
 _KILLED_BY = 128  # Plus a signal's number, this is the status that shells report.
 
 

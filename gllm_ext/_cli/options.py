@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 SOURCE_HELP = "a GGUF file, a folder or a Hugging Face hub id"
 GGUF_FILE_HELP = "which GGUF file of a folder or hub repository to use"
+RECIPE_HELP = "a format such as q8_0, or a mix such as q4_k_m"
+THREADS_HELP = "CPU threads (default: torch's)"
 
 
 def positive_int(text: str) -> int:
@@ -28,10 +30,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     group = parser.add_argument_group("model")
     group.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
-    group.add_argument("--quantize", metavar="FORMAT", help="quantize a float checkpoint while loading, as in q8_0")
+    group.add_argument("--quantize", metavar="FORMAT", help=f"quantize a float checkpoint to {RECIPE_HELP}")
     group.add_argument("--device", default="cpu", help="where to run (default: %(default)s)")
     group.add_argument("--precision", default="auto", help="of activations: auto (the default), exact or int8")
-    group.add_argument("--threads", type=positive_int, metavar="N", help="CPU threads (default: torch's)")
+    group.add_argument("--threads", type=positive_int, metavar="N", help=THREADS_HELP)
 
 
 def load(arguments: argparse.Namespace) -> PreTrainedModel:

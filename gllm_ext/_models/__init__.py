@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from gllm_ext._devices import check_device, default_dtype
-from gllm_ext._formats import writable_format_info
+from gllm_ext._mixes import recipe_name
 from gllm_ext._options import COMPUTE_DTYPES, check_precision
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-__all__ = ["load_model", "load_tokenizer"]
+    from gllm_ext._models.blueprint import Blueprint
+
+__all__ = ["load_model", "load_tokenizer", "quantize_checkpoint", "save_model"]
 
 
 def load_model(
@@ -35,7 +38,8 @@ def load_model(
     Args:
         source: a GGUF file, a folder or a hub id. The last two hold GGUF files or float safetensors.
         gguf_file: which GGUF file of a folder or hub repository to load, if there is a choice.
-        quantize: the format to give the matrices of a float checkpoint. Without it they stay as they are stored.
+        quantize: a format, or a mix such as "q4_k_m", for the matrices of a float checkpoint. Without it they stay
+            as they are stored.
         device: the CPU or a CUDA device.
         dtype: what the model computes in; by default f32 on the CPU, and on CUDA bf16, or f16 below SM80.
         precision: what happens to activations, as in `gllm_ext.linear`.
@@ -50,19 +54,18 @@ def load_model(
         raise ValueError("loading a model across a device_mesh is not supported")
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
-    target = None if quantize is None else writable_format_info(quantize)
+    recipe = None if quantize is None else recipe_name(quantize)
     check_precision(precision)
     _require_extra()
 
     from gllm_ext._models.assemble import assemble
-    from gllm_ext._models.from_gguf import gguf_blueprint
-    from gllm_ext._models.from_safetensors import safetensors_blueprint
-    from gllm_ext._models.sources import locate
+    from gllm_ext._models.origin import read_origin, remember
 
-    path = locate(source, gguf_file)
-    blueprint = safetensors_blueprint(path) if path.is_dir() else gguf_blueprint(path)
+    blueprint = _blueprint(source, gguf_file)
     dtype = dtype or default_dtype(device)
-    return assemble(blueprint, target=target, device=device, dtype=dtype, precision=precision, progress=progress)
+    model = assemble(blueprint, recipe=recipe, device=device, dtype=dtype, precision=precision, progress=progress)
+    remember(model, read_origin(blueprint))
+    return model
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, gguf_file: str | None = None) -> PreTrainedTokenizerBase:
@@ -74,6 +77,57 @@ def load_tokenizer(source: str | os.PathLike[str], *, gguf_file: str | None = No
 
     path = locate(source, gguf_file, safetensors=False)
     return folder_tokenizer(path) if path.is_dir() else gguf_tokenizer(path)
+
+
+def save_model(
+    model: PreTrainedModel,
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    progress: bool = False,
+) -> None:
+    """Saves a model with its weights as they are packed. After an error or an interrupt, `path` is as it was.
+
+    Args:
+        model: a causal language model of an architecture that `load_model` supports.
+        path: a file that ends in `.gguf`, or else a folder for safetensors. Unrelated files in a folder stay.
+        tokenizer: by default, that of the model's source.
+        progress: whether to show a progress bar, if standard error is a terminal.
+
+    Raises:
+        ValueError: a weight holds NaN or infinity, or GGUF cannot hold a weight, a setting or the tokenizer.
+    """
+    path = Path(path).expanduser()
+    _require_extra()
+
+    from gllm_ext._models.export import contents_of_model, save
+
+    save(contents_of_model(model, tokenizer), path, progress=progress)
+
+
+def quantize_checkpoint(source: str, path: Path, format: str, *, gguf_file: str | None = None) -> list[str]:
+    """Writes what `load_model` and `save_model` would, without holding the model. Returns each tensor's format."""
+    recipe, path = recipe_name(format), path.expanduser()
+    _require_extra()
+
+    from gllm_ext._models.export import contents_of_checkpoint, save
+
+    blueprint = _blueprint(source, gguf_file)
+    inputs = {blueprint.path, *(tensor.path for tensor in blueprint.tensors.values())}
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise ValueError(f"{path} is the source itself, whose floats would be lost; write somewhere else")
+    contents = contents_of_checkpoint(blueprint, recipe)
+    save(contents, path, progress=True)
+    return [weight.format for weight in contents.weights.values()]
+
+
+def _blueprint(source: str | os.PathLike[str], gguf_file: str | None) -> Blueprint:
+    from gllm_ext._models.from_gguf import gguf_blueprint
+    from gllm_ext._models.from_safetensors import safetensors_blueprint
+    from gllm_ext._models.sources import locate
+
+    path = locate(source, gguf_file)
+    return safetensors_blueprint(path) if path.is_dir() else gguf_blueprint(path)
 
 
 def _require_extra() -> None:

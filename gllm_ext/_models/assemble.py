@@ -1,35 +1,34 @@
 """Builds a model on the meta device and fills it, one tensor at a time."""
 
-import warnings
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from gllm_ext import _library
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
-from gllm_ext._convert import adopt, can_pack
+from gllm_ext._convert import adopt, can_pack, guard_save_pretrained
 from gllm_ext._errors import FormatError
-from gllm_ext._formats import FormatInfo
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.decoder import fuse
+from gllm_ext._models.packing import plan_formats, read_packed
 from gllm_ext._tensor import QuantizedTensor
 
 
 def assemble(
     blueprint: Blueprint,
     *,
-    target: FormatInfo | None,
+    recipe: str | None,
     device: torch.device,
     dtype: torch.dtype,
     precision: str,
     progress: bool,
 ) -> PreTrainedModel:
-    model = _empty_model(blueprint, device, dtype)
-    stored = _match_tensors(model, blueprint)
-    formats = _choose_formats({name: tensor for name, tensor in stored.items() if _is_matrix(model, name)}, target)
+    model = empty_model(blueprint.config, blueprint.path, device, dtype)
+    stored = match_tensors(model, blueprint)
+    formats = plan(model, stored, recipe)
     aliases, staging = _aliases(model), Staging(device)
 
     total = sum(tensor.nbytes for tensor in stored.values())
@@ -38,38 +37,29 @@ def assemble(
     ) as bar:
         # The largest first: their temporary copies come and go while the model is small, and equal sizes share one.
         for name in sorted(stored, key=lambda name: -stored[name].nbytes):
-            if name not in formats:
-                value = blueprint.read(name, stored[name], staging)
-            elif formats[name] == stored[name].type:
-                blocks = blueprint.read(name, stored[name], staging).contiguous().view(torch.uint8)
-                value = QuantizedTensor.from_blocks(blocks, formats[name])
-            else:  # The quantizers are the CPU's, so only their result travels.
-                blocks = _quantize(blueprint.read(name, stored[name], Staging()), formats[name], stored[name])
-                value = QuantizedTensor.from_blocks(blocks.to(device), formats[name])
-            parameter = torch.nn.Parameter(value.to(dtype), requires_grad=False)
+            value = read_packed(blueprint, name, stored[name], formats.get(name), staging, check=recipe is not None)
+            parameter = torch.nn.Parameter(value.to(device, dtype), requires_grad=False)
             for alias in aliases[name]:
                 _install(model, alias, parameter, precision)
             bar.update(stored[name].nbytes)
 
     model.generation_config = blueprint.generation_config
-    if any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters()):
-        model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    guard_save_pretrained(model)
     fuse(model)
     model.eval()
     return model
 
 
-def _refuse_to_save(*_: object, **__: object) -> None:
-    """transformers would write the configuration, and then fail on the first packed weight."""
-    raise NotImplementedError("save_pretrained cannot write packed weights; torch.save(model.state_dict(), ...) can")
+def plan(model: PreTrainedModel, stored: Mapping[str, StoredTensor], recipe: str | None) -> dict[str, str]:
+    matrices = {name: tensor for name, tensor in stored.items() if _is_matrix(model, name)}
+    return plan_formats(matrices, _aliases(model), recipe, model.config)
 
 
-def _empty_model(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(config: PreTrainedConfig, path: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose parameters are on the meta device, but whose buffers, which no checkpoint holds, are real."""
-    config = blueprint.config
     # torch's fused attention has no soft cap, and some versions of transformers would drop it without a word.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
-    with blame_file(blueprint.path, "configuration"), torch.device("meta"):
+    with blame_file(path, "configuration"), torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
 
     for module in model.modules():
@@ -80,7 +70,7 @@ def _empty_model(blueprint: Blueprint, device: torch.device, dtype: torch.dtype)
     return model
 
 
-def _match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, StoredTensor]:
+def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, StoredTensor]:
     """The tensor for each parameter. Whatever does not fit is reported now, before anything is read."""
     parameters = dict(model.named_parameters())  # Tied parameters appear once.
     keys = {name: blueprint.tensor_name(name) for name in parameters}
@@ -118,39 +108,6 @@ def _aliases(model: PreTrainedModel) -> dict[str, list[str]]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     return {group[0]: group for group in names.values()}
-
-
-def _choose_formats(matrices: Mapping[str, StoredTensor], target: FormatInfo | None) -> dict[str, str]:
-    """The format that each float matrix is to be packed in, if any."""
-    # 16-bit weights are packed as they are, so that computing in f32 does not double them.
-    chosen = {name: tensor.type for name, tensor in matrices.items() if tensor.type in ("f16", "bf16")}
-    if target is None:
-        return chosen
-
-    indivisible = []
-    for name, tensor in matrices.items():
-        if tensor.type not in TORCH_DTYPES:
-            if tensor.type != target.name:
-                raise ValueError(
-                    f"tensor {tensor.name!r} is already quantized, as {tensor.type}, and rounding it again to "
-                    f"{target.name} would add to its error: leave out quantize, or start from a float checkpoint"
-                )
-        elif tensor.shape[-1] % target.block_size:
-            indivisible.append(tensor.name)
-        else:
-            chosen[name] = target.name
-    if indivisible:
-        cause = f"{target.name} needs rows of a multiple of {target.block_size}"
-        warnings.warn(f"left unquantized, since {cause}: {_list_names(indivisible)}", stacklevel=4)
-    return chosen
-
-
-def _quantize(weight: torch.Tensor, format: str, stored: StoredTensor) -> torch.Tensor:
-    try:
-        blocks: torch.Tensor = _library.quantize(weight, format)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot quantize tensor {stored.name!r} of {stored.path}: {error}") from error
-    return blocks
 
 
 def _install(model: PreTrainedModel, name: str, parameter: torch.nn.Parameter, precision: str) -> None:

@@ -83,12 +83,16 @@ def _yarn(metadata: Metadata, factor: float, original_context: int, multiplier: 
 
 def _as_llama3(divisors: list[float], theta: float) -> Settings | None:
     """Llama 3's own description of its scaling, if that is what the converter made these divisors from."""
-    factor, count = max(divisors), len(divisors)
-    frequencies = theta ** -(torch.arange(count, dtype=torch.float64) / count)
-    turns = frequencies * _LLAMA3["original_max_position_embeddings"] / (2 * math.pi)
-    low, high = _LLAMA3["low_freq_factor"], _LLAMA3["high_freq_factor"]
+    scaling = {"rope_type": "llama3", "factor": max(divisors), **_LLAMA3}
+    expected = llama3_divisors({"rope_theta": theta, **scaling}, len(divisors))
+    return scaling if torch.allclose(expected, torch.tensor(divisors, dtype=torch.float64), rtol=1e-5, atol=0) else None
+
+
+def llama3_divisors(rope: Settings, count: int) -> torch.Tensor:
+    """What Llama 3's scaling divides each of `count` frequencies by."""
+    frequencies = float(rope["rope_theta"]) ** -(torch.arange(count, dtype=torch.float64) / count)
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
-    expected = 1 / (unscaled_share + (1 - unscaled_share) / factor)
-    if torch.allclose(expected, torch.tensor(divisors, dtype=torch.float64), rtol=1e-5, atol=0):
-        return {"rope_type": "llama3", "factor": factor, **_LLAMA3}
-    return None
+    divisors: torch.Tensor = 1 / (unscaled_share + (1 - unscaled_share) / rope["factor"])
+    return divisors

@@ -14,24 +14,29 @@ from gllm_ext._checkpoints.gguf import index_gguf
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import blame_file
 from gllm_ext._models.metadata import Metadata
-from gllm_ext._models.splitting import SPLITTINGS
+from gllm_ext._models.splitting import SPLITTINGS, Splitting
 from gllm_ext._models.vocabulary import ADDED_TYPES, TokenType, Vocabulary
 
-_SPACE = "\u2581"  # How sentencepiece writes one.
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SPACE = "\u2581"  # How sentencepiece writes one.
 _PHI3_KEEPS_SPACE_AFTER = {"<unk>", "<s>", "<|endoftext|>"}
 
 
-def folder_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+def folder_tokenizer(folder: Path, blamed: Path | None = None) -> PreTrainedTokenizerBase:
+    """`blamed` is the folder that errors name, if this one is a copy."""
     # Given no vocabulary, transformers makes up an empty one.
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
         raise FormatError(f"{folder} holds no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
-    with blame_file(folder, "tokenizer"):
+    with blame_file(blamed or folder, "tokenizer"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     return tokenizer
 
 
 def gguf_tokenizer(path: Path) -> PreTrainedTokenizerBase:
-    metadata = Metadata(path, index_gguf(path)[0])
+    return tokenizer_of(Metadata(path, index_gguf(path)[0]))
+
+
+def tokenizer_of(metadata: Metadata) -> PreTrainedTokenizerBase:
     vocabulary = Vocabulary(metadata)
     builders = {"llama": _sentencepiece, "gpt2": _byte_level}
     if not vocabulary.tokens:
@@ -39,7 +44,7 @@ def gguf_tokenizer(path: Path) -> PreTrainedTokenizerBase:
     if vocabulary.kind not in builders:
         raise metadata.error(f"tokenizer model {vocabulary.kind!r} is not supported; these are: {', '.join(builders)}")
 
-    with blame_file(path, "tokenizer"):
+    with blame_file(metadata.path, "tokenizer"):
         backend, adds_bos = builders[vocabulary.kind](metadata, vocabulary)
         backend.add_tokens(_added_tokens(metadata, vocabulary))
         return PreTrainedTokenizerFast(
@@ -68,11 +73,14 @@ def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> tuple[Tokenizer, 
     tokenizer = Tokenizer(BPE(_ids(vocabulary), merges, ignore_merges=splitting.whole_words))
     if metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.nfc):
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), behavior="isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.pre_tokenizer = byte_level_splitter(splitting)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, splitting.adds_bos
+
+
+def byte_level_splitter(splitting: Splitting) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), behavior="isolated") for pattern in splitting.patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
@@ -84,15 +92,15 @@ def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> tuple[Tokenize
 
     scheme = metadata.get("tokenizer.ggml.metaspace.prepend_scheme", str, None)
     adds_space = metadata.get("tokenizer.ggml.add_space_prefix", bool, scheme != "never")
-    spell_spaces = normalizers.Replace(" ", _SPACE)
+    spell_spaces = normalizers.Replace(" ", SPACE)
     if not adds_space:
         tokenizer.normalizer = spell_spaces
     elif scheme in ("first", "always"):  # These add no space where there is one already.
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
     else:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spell_spaces])
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), spell_spaces])
 
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
     return tokenizer, True
 

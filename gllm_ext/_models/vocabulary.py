@@ -17,7 +17,7 @@ class TokenType(IntEnum):
 ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)  # Matched whole, before any merge.
 
 # A file names one end token, but chat models often close their turn with another, known only by its text.
-_END_OF_TURN = {
+END_OF_TURN = {
     "<|eot_id|>",  # Llama 3
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -56,6 +56,6 @@ class Vocabulary:
         known = [
             token_id
             for token_id, token in enumerate(self.tokens)
-            if token in _END_OF_TURN and self.types[token_id] in ADDED_TYPES
+            if token in END_OF_TURN and self.types[token_id] in ADDED_TYPES
         ]
         return [token_id for token_id in dict.fromkeys([*stated, *known]) if token_id is not None]

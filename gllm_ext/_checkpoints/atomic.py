@@ -1,0 +1,88 @@
+"""Replaces a file, or some files of a folder, wholly or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Gives a path to write, which takes the place of `path` if the block succeeds."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, where a file is to be written")
+    with _workspace(path.parent, path) as workspace:
+        draft = workspace / "draft"
+        yield draft
+        if path.is_file():
+            shutil.copymode(path, draft)
+        _sync(draft)
+        draft.replace(path)
+
+
+@contextmanager
+def replacing_files(folder: Path, superseded: Callable[[Collection[str]], Collection[str]]) -> Iterator[Path]:
+    """Gives an empty folder to fill, whose entries move into `folder` if the block succeeds.
+
+    `superseded` takes their names, and gives those of further entries that must go. All else in `folder` stays.
+    """
+    exists = folder.exists()
+    if exists and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, where a folder is to be written")
+    # Within the folder if there is one: it may be a mount point, or the only place that can be written.
+    with _workspace(folder if exists else folder.parent, folder) as workspace:
+        draft, attic = workspace / "draft", workspace / "old"
+        draft.mkdir()
+        yield draft
+        for path in draft.rglob("*"):
+            _sync(path)
+        if not exists:
+            draft.rename(folder)
+            return
+        attic.mkdir()
+        new = sorted(path.name for path in draft.iterdir())
+        old = sorted(name for name in {*new, *superseded(new)} if os.path.lexists(folder / name))
+        _move_all([(folder / name, attic / name) for name in old] + [(draft / name, folder / name) for name in new])
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    begun = []
+    try:
+        for source, destination in moves:
+            begun.append((source, destination))  # First, as an interrupt may come right after the move.
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(begun):
+            if not os.path.lexists(source):
+                destination.rename(source)
+        raise
+
+
+@contextmanager
+def _workspace(parent: Path, goal: Path) -> Iterator[Path]:
+    """A hidden folder on the goal's file system, since only there is a move atomic."""
+    missing = [folder for folder in (parent, *parent.parents) if not folder.exists()]
+    workspace = parent / f".gllm_ext-{secrets.token_hex(8)}"
+    try:
+        workspace.mkdir(parents=True)
+        yield workspace
+    except OSError as error:
+        if error.errno is None or not str(error.filename or workspace).startswith(str(workspace)):
+            raise
+        raise OSError(error.errno, error.strerror, str(goal)) from error  # The draft's name would mean nothing.
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+        for folder in missing:
+            with suppress(OSError):  # After a success they are not empty.
+                folder.rmdir()
+
+
+def _sync(path: Path) -> None:
+    """Some file systems report a full disk only now, and a crash must not find the name ahead of the data."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

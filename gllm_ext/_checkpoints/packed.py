@@ -1,0 +1,76 @@
+"""Packed weights in safetensors files. docs/saving.md describes the layout."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
+from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import floats_of, is_rounded
+
+VERSION = 1
+_VERSION_KEY, _WEIGHT_PREFIX = "gllm_ext.version", "gllm_ext.weight."
+SHARD_BYTES = 1 << 30  # A shard is held in memory until it is written.
+
+
+def write_packed(folder: Path, weights: Mapping[str, Callable[[], Tensor]]) -> None:
+    """Fills an empty folder, fetching each weight once. The parts of one weight share a shard."""
+    shards: list[list[str]] = []
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    total = 0
+
+    def flush() -> None:
+        _write_shard(folder / str(len(shards)), tensors, metadata)
+        shards.append(list(tensors))
+        tensors.clear()
+        metadata.clear()
+
+    for name, fetch in weights.items():
+        parts, description = _parts(name, fetch())
+        size = sum(part.nbytes for part in parts.values())
+        if tensors and size + sum(tensor.nbytes for tensor in tensors.values()) > SHARD_BYTES:
+            flush()
+        tensors |= {key: part.contiguous() for key, part in parts.items()}
+        metadata |= description
+        total += size
+    flush()
+
+    if len(shards) == 1:
+        (folder / "0").rename(folder / SINGLE_FILE)
+        return
+    weight_map: dict[str, str] = {}
+    for index, keys in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(index)).rename(folder / file)
+        weight_map |= dict.fromkeys(keys, file)
+    (folder / INDEX_FILE).write_text(
+        json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
+    )
+
+
+def _parts(name: str, weight: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if not isinstance(weight, QuantizedTensor) or not is_rounded(weight):
+        return {name: floats_of(weight)}, {}
+    parts = weight.to_parts()
+    description = json.dumps({"format": weight.format, "shape": list(weight.shape), "parts": list(parts)})
+    return {f"{name}.{key}": part for key, part in parts.items()}, {_WEIGHT_PREFIX + name: description}
+
+
+def _write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    path.touch()
+    mode = path.stat().st_mode  # The package makes files that only their owner can read.
+    try:
+        save_file(tensors, path, {"format": "pt", _VERSION_KEY: str(VERSION), **metadata})
+    except SafetensorError as error:
+        if (code := re.search(r"os error (\d+)", str(error))) is None:
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+    path.chmod(mode)

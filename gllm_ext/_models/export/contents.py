@@ -1,0 +1,112 @@
+"""All that goes into a saved model, whichever the container. Weights are fetched one at a time."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from gllm_ext._checkpoints.staging import Staging
+from gllm_ext._models.architectures import MODEL_TYPES
+from gllm_ext._models.assemble import empty_model, match_tensors, plan
+from gllm_ext._models.blueprint import Blueprint
+from gllm_ext._models.origin import Origin, origin_of, read_origin
+from gllm_ext._models.packing import read_packed
+from gllm_ext._options import FORMAT_OF_DTYPE
+from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import check_finite
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Weight:
+    format: str
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]  # On the CPU, and known to be finite.
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Contents:
+    config: PreTrainedConfig
+    generation_config: GenerationConfig
+    weights: Mapping[str, Weight]  # by transformers' names; a tied one appears once
+    origin: Origin
+    tokenizer: PreTrainedTokenizerBase | None = None  # to be written in place of the origin's
+
+
+def contents_of_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> Contents:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, not {type(model).__name__}; torch.save takes any module")
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
+    if model.config.model_type not in MODEL_TYPES:
+        raise ValueError(
+            f"architecture {model.config.model_type!r} cannot be saved; these can: {', '.join(MODEL_TYPES)}"
+        )
+
+    weights = {}
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values to save")
+        format = parameter.format if isinstance(parameter, QuantizedTensor) else FORMAT_OF_DTYPE.get(parameter.dtype)
+        if format is None:
+            raise ValueError(
+                f"{name} is {parameter.dtype}; only float32, float16, bfloat16 and packed weights are saved"
+            )
+        weights[name] = Weight(format, tuple(parameter.shape), partial(_fetch, name, parameter))
+
+    config, origin = copy.deepcopy(model.config.get_text_config()), origin_of(model)
+    config.tie_word_embeddings = "lm_head.weight" not in weights
+    _check_fit(weights, empty_model(config, origin.path, _CPU, torch.float32))
+    return Contents(config, model.generation_config, weights, origin, tokenizer)
+
+
+def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
+    model = empty_model(blueprint.config, blueprint.path, _CPU, torch.float32)
+    stored = match_tensors(model, blueprint)
+    formats = plan(model, stored, recipe)
+    weights = {
+        name: Weight(
+            formats.get(name, "f32" if tensor.type == "f64" else tensor.type),
+            tensor.shape,
+            partial(_read, partial(read_packed, blueprint, name, tensor, formats.get(name))),
+        )
+        for name, tensor in stored.items()
+    }
+    return Contents(copy.deepcopy(blueprint.config), blueprint.generation_config, weights, read_origin(blueprint))
+
+
+def _read(read: Callable[..., Tensor]) -> Tensor:
+    value = read(Staging(), check=True)  # A staging of its own, whose buffer goes when the tensor is done.
+    return value.float() if value.dtype == torch.float64 else value
+
+
+def _fetch(name: str, parameter: Tensor) -> Tensor:
+    value = parameter.detach().cpu()
+    check_finite(name, value)
+    return value
+
+
+def _check_fit(weights: Mapping[str, Weight], expected: PreTrainedModel) -> None:
+    """A model with an adapter, another head or resized layers would give a file that nothing loads."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in expected.named_parameters()}
+    for name in (*weights, *shapes):
+        found = weights[name].shape if name in weights else None
+        if found != shapes.get(name):
+            raise ValueError(
+                f"the model is not the {type(expected).__name__} that its configuration describes: "
+                f"{name} is {_describe(found)}, but should be {_describe(shapes.get(name))}"
+            )
+
+
+def _describe(shape: tuple[int, ...] | None) -> str:
+    return "absent" if shape is None else str(list(shape))

@@ -1,0 +1,120 @@
+"""A transformers tokenizer as GGUF's keys: the inverse of `tokenizer`."""
+
+import json
+import re
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from gllm_ext._models.architectures import Settings
+from gllm_ext._models.splitting import SPLITTINGS
+from gllm_ext._models.tokenizer import SPACE, byte_level_splitter
+from gllm_ext._models.vocabulary import END_OF_TURN, TokenType
+
+# A file only names its way of cutting text into words. This text is cut differently by every one of them.
+_PROBE = "I'LL say it's camelCase, DON'T you?\n\n  1234567 x  89 ½²\t(a/b);\n/ \r\n naïve e\u0301 模型 Привет 🦙 ...  "
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_MARKER = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>")  # Some tokenizers forget to call these special.
+_ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+
+
+def vocabulary_of(tokenizer: PreTrainedTokenizerBase, size: int, generation: GenerationConfig) -> Settings:
+    """`size` is the number of the embedding's rows, and llama.cpp wants a token for each."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    description = json.loads(backend.to_str()) if isinstance(backend, Tokenizer) else {"model": {"type": None}}
+    model = description["model"]
+    if model["type"] != "BPE":
+        raise _inexpressible("it is neither a byte-level nor a sentencepiece BPE")
+
+    tokens, types = _tokens(description, size, tokenizer.unk_token)
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if model["byte_fallback"]:
+        keys = _sentencepiece(backend, description, tokens, merges)
+    else:
+        keys = _byte_level(backend, description, merges)
+    keys |= {"tokens": tokens, "token_type": list(map(int, types))} | _special_ids(tokenizer, tokens, generation)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(tokenizer.chat_template)
+
+
+def _inexpressible(cause: str) -> ValueError:
+    return ValueError(f"GGUF cannot record the tokenizer, since {cause}; save to a folder instead")
+
+
+def _tokens(description: Settings, size: int, unknown: str | None) -> tuple[list[str], list[TokenType]]:
+    model = description["model"]
+    known = {
+        token_id: (token, TokenType.BYTE if model["byte_fallback"] and _BYTE.fullmatch(token) else TokenType.NORMAL)
+        for token, token_id in model["vocab"].items()
+    }
+    if max(known, default=0) >= size:
+        raise ValueError(f"the tokenizer has {max(known) + 1} tokens, but the model's embedding has only {size} rows")
+    # Added tokens beyond the embedding are dropped: Gemma 3's text models have one, for images.
+    for added in description["added_tokens"]:
+        token = added["content"]
+        if token == unknown and model["byte_fallback"]:
+            known[added["id"]] = token, TokenType.UNKNOWN
+        elif added["special"] or _MARKER.fullmatch(token):
+            known[added["id"]] = token, TokenType.CONTROL
+        else:  # llama.cpp looks for these in the text as it is.
+            known[added["id"]] = token.replace(SPACE, " "), TokenType.USER_DEFINED
+    listed = [known.get(token_id, (f"[PAD{token_id}]", TokenType.UNUSED)) for token_id in range(size)]
+    return [token for token, _ in listed], [kind for _, kind in listed]
+
+
+def _sentencepiece(backend: Any, description: Settings, tokens: list[str], merges: list[list[str]]) -> Settings:
+    # sentencepiece makes the token with the best score first, so a token's score is minus its first merge's rank.
+    ranks: dict[str, int] = {}
+    for left, right in merges:
+        ranks.setdefault(left + right, len(ranks))
+    spelled = backend.normalizer.normalize_str("a") if backend.normalizer else "a"
+    if backend.pre_tokenizer:
+        spelled = backend.pre_tokenizer.pre_tokenize_str(spelled)[0][0]
+    return {
+        "model": "llama",
+        "pre": "default",
+        "scores": [-float(ranks.get(token, len(ranks))) for token in tokens],
+        "add_space_prefix": spelled.startswith(SPACE),
+        "metaspace.prepend_scheme": (description["pre_tokenizer"] or {}).get("prepend_scheme"),
+    }
+
+
+def _byte_level(backend: Any, description: Settings, merges: list[list[str]]) -> Settings:
+    normalizer = description["normalizer"] or {"normalizers": []}
+    steps = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
+    if steps - {"NFC"}:
+        raise _inexpressible(f"it normalizes text by {', '.join(sorted(steps))}")
+
+    words = backend.pre_tokenizer.pre_tokenize_str(_PROBE) if backend.pre_tokenizer else None
+    alike = [name for name, known in SPLITTINGS.items() if byte_level_splitter(known).pre_tokenize_str(_PROBE) == words]
+    if not alike:
+        raise _inexpressible(f"it cuts text into words like none of {', '.join(SPLITTINGS)}")
+    return {
+        "model": "gpt2",
+        "pre": min(alike, key=lambda name: SPLITTINGS[name].whole_words != description["model"]["ignore_merges"]),
+        "merges": [" ".join(merge) for merge in merges],
+        "normalizer.nfc": bool(steps),
+    }
+
+
+def _special_ids(tokenizer: PreTrainedTokenizerBase, tokens: list[str], generation: GenerationConfig) -> Settings:
+    ids = {role: getattr(tokenizer, f"{attribute}_token_id") for role, attribute in _ROLES.items()}
+    stated = generation.eos_token_id
+    stops = [stop for stop in (stated if isinstance(stated, list) else [stated]) if stop in range(len(tokens))]
+    if ids["eos"] is None and stops:
+        ids["eos"] = stops[0]
+    # Readers know the usual ends of a turn by their text, and a file has two keys for others.
+    others = [stop for stop in stops if stop != ids["eos"] and tokens[stop] not in END_OF_TURN]
+    ids |= dict(zip(("eot", "eom"), others, strict=False))
+
+    framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return {f"{role}_token_id": token_id for role, token_id in ids.items() if token_id in range(len(tokens))} | {
+        "add_bos_token": framed[0] != bare[0],
+        "add_eos_token": framed[-1] != bare[-1],
+    }
+
+
+def _chat_templates(templates: str | dict[str, str] | None) -> Settings:
+    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    keys: Settings = {"tokenizer.chat_template": named.pop("default", None), "tokenizer.chat_templates": list(named)}
+    return keys | {f"tokenizer.chat_template.{name}": template for name, template in named.items()}

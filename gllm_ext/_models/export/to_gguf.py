@@ -1,0 +1,117 @@
+"""A model as a GGUF file that llama.cpp runs: the inverse of `from_gguf`."""
+
+import warnings
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from gguf import GGML_QUANT_VERSION, LlamaFileType
+from torch import Tensor
+
+from gllm_ext._checkpoints.atomic import replacing_file
+from gllm_ext._checkpoints.gguf_writer import Entries, OutgoingTensor, typed, write_gguf
+from gllm_ext._formats import format_info
+from gllm_ext._mixes import MIXES, Matrix, choose_formats
+from gllm_ext._models.architectures import ARCHITECTURES, Architecture
+from gllm_ext._models.export.contents import Contents, Weight
+from gllm_ext._models.export.gguf_settings import architecture_name, head_size, settings_of
+from gllm_ext._models.export.gguf_vocabulary import vocabulary_of
+from gllm_ext._models.from_gguf import _tensor_name
+from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import DTYPE_OF_FORMAT, floats_of
+
+_EMBEDDING, _OUTPUT, _ROUTER = "model.embed_tokens.weight", "lm_head.weight", ".mlp.gate.weight"
+# These describe the source file, not the model.
+_NOT_CARRIED = ("general.architecture", "general.alignment", "split.")
+_FILE_TYPE_NAMES = {"q2_k_m": "q2_k", "q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
+
+
+def save_gguf(contents: Contents, path: Path) -> None:
+    name = architecture_name(contents.config)
+    settings, factors = settings_of(contents.config)
+    tensors = [
+        OutgoingTensor(key, format_info("f32"), values.shape, partial(values.view, torch.uint8))
+        for key, values in factors.items()
+    ]
+    tensors += [
+        _outgoing(ARCHITECTURES[name], head_size(contents.config), parameter, weight)
+        for parameter, weight in contents.weights.items()
+    ]
+
+    carried = {key: entry for key, entry in contents.origin.entries().items() if not key.startswith(_NOT_CARRIED)}
+    if carried:  # One RoPE has several spellings, which must not be mixed.
+        settings = {key: value for key, value in settings.items() if not key.startswith("rope.")}
+    entries = typed({"general.type": "model"}) | carried
+    entries |= typed({f"{name}.{key}": value for key, value in settings.items()})
+    entries = _with_file_type(_with_tokenizer(entries, contents), contents)
+    with replacing_file(path) as draft:
+        write_gguf(draft, name, entries, tensors)
+
+
+def _outgoing(architecture: Architecture, head_dim: int, parameter: str, weight: Weight) -> OutgoingTensor:
+    if format_info(weight.format).ggml_type is None:
+        raise _no_blocks(parameter, f"it is {weight.format}, which is not one of ggml's types")
+    # ggml's elementwise operators take f32, and a rounded router would pick other experts.
+    if weight.format in DTYPE_OF_FORMAT and (len(weight.shape) == 1 or parameter.endswith(_ROUTER)):
+        weight = replace(weight, format="f32")
+    blocks = partial(_blocks, architecture, head_dim, parameter, weight)
+    return OutgoingTensor(_tensor_name(architecture, parameter), format_info(weight.format), weight.shape, blocks)
+
+
+def _blocks(architecture: Architecture, head_dim: int, parameter: str, weight: Weight) -> Tensor:
+    module, value = parameter.rpartition(".")[0], weight.read()
+    if isinstance(value, QuantizedTensor) and value.format == weight.format:
+        try:
+            rows = value.to_blocks()
+        except ValueError as error:
+            raise _no_blocks(parameter, str(error)) from None
+    else:
+        rows = floats_of(value).to(DTYPE_OF_FORMAT[weight.format])
+
+    if architecture.interleaved_rope and module.endswith((".q_proj", ".k_proj")):
+        rows = torch.unflatten(rows, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    if architecture.norm_offset and module.endswith("norm"):
+        rows = rows + architecture.norm_offset
+    return rows.contiguous().view(torch.uint8)
+
+
+def _no_blocks(parameter: str, cause: str) -> ValueError:
+    return ValueError(f"GGUF cannot hold {parameter}: {cause}. A folder of safetensors holds every format")
+
+
+def _with_tokenizer(entries: Entries, contents: Contents) -> Entries:
+    if contents.tokenizer is None and "tokenizer.ggml.model" in entries:
+        return entries
+    tokenizer = contents.origin.tokenizer() if contents.tokenizer is None else contents.tokenizer
+    if tokenizer is None:
+        warnings.warn("the model has no tokenizer, so the file cannot be given text; pass tokenizer=", stacklevel=5)
+        return entries | typed({"tokenizer.ggml.model": "none"})
+    vocabulary = vocabulary_of(tokenizer, contents.weights[_EMBEDDING].shape[0], contents.generation_config)
+    return {key: entry for key, entry in entries.items() if not key.startswith("tokenizer.")} | typed(vocabulary)
+
+
+def _with_file_type(entries: Entries, contents: Contents) -> Entries:
+    """The label that llama.cpp and the hub show. The source's stays, unless the weights have other formats now."""
+    entries = entries | typed({"general.quantization_version": GGML_QUANT_VERSION})
+    formats = {weight.format for weight in contents.weights.values()}
+    if "general.file_type" in entries and formats | {"f32"} == contents.origin.types | {"f32"}:
+        return entries
+    recipe = _recipe(contents)
+    label = "ALL_F32" if recipe == "f32" else f"MOSTLY_{_FILE_TYPE_NAMES.get(recipe, recipe).upper()}"
+    entries.pop("general.file_type", None)
+    return entries | typed({"general.file_type": LlamaFileType.__members__.get(label)})
+
+
+def _recipe(contents: Contents) -> str:
+    """The mix that gives these formats, or else the format of most weights."""
+    weights = {name: w for name, w in contents.weights.items() if len(w.shape) > 1 and not name.endswith(_ROUTER)}
+    tied = [] if _OUTPUT in weights else [_OUTPUT]
+    matrices = [Matrix([name, *tied] if name == _EMBEDDING else [name], w.shape) for name, w in weights.items()]
+    formats = {name: weight.format for name, weight in weights.items()}
+    counts = Counter[str]()
+    for weight in weights.values():
+        counts[weight.format] += weight.count
+    mixes = (mix for mix in MIXES if len(counts) > 1 and choose_formats(mix, matrices, contents.config) == formats)
+    return next(mixes, counts.most_common(1)[0][0])

@@ -1,0 +1,53 @@
+"""A model as a folder: its configuration, its tokenizer, and its weights in `_checkpoints.packed`'s layout."""
+
+import copy
+import re
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+from gllm_ext._checkpoints.atomic import replacing_files
+from gllm_ext._checkpoints.packed import write_packed
+from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, parse_json_object
+from gllm_ext._errors import FormatError
+from gllm_ext._models.export.contents import Contents
+from gllm_ext._models.origin import TEMPLATES_FOLDER, TOKENIZER_FILES
+
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+def save_safetensors(contents: Contents, folder: Path) -> None:
+    _check_config_is_a_models(folder / "config.json")
+    config = copy.deepcopy(contents.config)
+    vars(config).pop("quantization_config", None)  # It would describe the source's layout.
+    with replacing_files(folder, partial(_superseded, folder)) as draft:
+        if contents.tokenizer is None and contents.origin.files:
+            contents.origin.write_files(draft)
+        elif (
+            tokenizer := contents.origin.tokenizer() if contents.tokenizer is None else contents.tokenizer
+        ) is not None:
+            try:
+                tokenizer.save_pretrained(draft)
+            except Exception as error:  # The tokenizers package has no narrower type for a full disk.
+                raise OSError(f"cannot write the tokenizer to {folder}: {error}") from error
+        config.to_json_file(draft / "config.json")
+        contents.generation_config.to_json_file(draft / "generation_config.json")
+        write_packed(draft, {name: weight.read for name, weight in contents.weights.items()})
+
+
+def _check_config_is_a_models(path: Path) -> None:
+    """The name is common enough for the file to be another program's."""
+    try:
+        if not path.exists() or "model_type" in parse_json_object(path.read_bytes(), path):
+            return
+    except FormatError:
+        pass
+    raise FileExistsError(f"{path} is not a model's configuration, and saving there would replace it")
+
+
+def _superseded(folder: Path, written: Collection[str]) -> list[str]:
+    """Files of an earlier model that would be read along with the new ones."""
+    names = [SINGLE_FILE, INDEX_FILE, *(path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name))]
+    if any(name in written for name in TOKENIZER_FILES):
+        names += [*TOKENIZER_FILES, TEMPLATES_FOLDER]
+    return names

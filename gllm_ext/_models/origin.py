@@ -1,0 +1,87 @@
+"""What saving a model needs of its source. It is held in memory, since the source may be gone or replaced by then."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from gllm_ext._checkpoints.gguf import shard_names
+from gllm_ext._checkpoints.gguf_writer import Entries, entries_of, untyped
+from gllm_ext._models.blueprint import Blueprint, blame_file
+from gllm_ext._models.metadata import Metadata
+from gllm_ext._models.tokenizer import VOCABULARY_FILES, folder_tokenizer, tokenizer_of
+
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+TEMPLATES_FOLDER = "additional_chat_templates"
+_ATTRIBUTE = "_gllm_origin"
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path = Path()
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # a folder's tokenizer
+    header: bytes = field(default=b"", repr=False)  # a GGUF file's, unparsed, which is far smaller
+    types: frozenset[str] = frozenset()  # of a GGUF file's tensors
+
+    def entries(self) -> Entries:
+        return entries_of(self.header) if self.header else {}
+
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        if "tokenizer.ggml.tokens" in (entries := self.entries()):
+            return tokenizer_of(Metadata(self.path, untyped(entries)))
+        if not self.files:
+            return None
+        with tempfile.TemporaryDirectory(prefix="gllm_ext-") as folder:
+            self.write_files(Path(folder))
+            tokenizer = folder_tokenizer(Path(folder), blamed=self.path)
+        if "tokenizer.json" in self.files:
+            # transformers puts its class's steps in place of the file's, and so loses SmolLM's splitting of digits.
+            with blame_file(self.path, "tokenizer"):
+                stated = Tokenizer.from_buffer(self.files["tokenizer.json"])
+                for step in ("normalizer", "pre_tokenizer", "model"):
+                    setattr(tokenizer.backend_tokenizer, step, getattr(stated, step))
+        return tokenizer
+
+    def write_files(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def read_origin(blueprint: Blueprint) -> Origin:
+    path = blueprint.path.absolute()
+    if path.is_dir():
+        return _folder_origin(path)
+    tensors = blueprint.tensors.values()
+    if any(tensor.path != path for tensor in tensors):  # Only the first shard has the metadata.
+        path = path.with_name(shard_names(path.name)[0])
+    with path.open("rb") as file:
+        header = file.read(min((tensor.offset for tensor in tensors if tensor.path == path), default=-1))
+    return Origin(path, header=header, types=frozenset(tensor.type for tensor in tensors))
+
+
+def remember(model: PreTrainedModel, origin: Origin) -> None:
+    setattr(model, _ATTRIBUTE, origin)
+
+
+def origin_of(model: PreTrainedModel) -> Origin:
+    """For a model that transformers loaded, the folder that it names."""
+    if (origin := getattr(model, _ATTRIBUTE, None)) is not None:
+        return origin  # type: ignore[no-any-return]
+    return _folder_origin(Path(model.name_or_path)) if model.name_or_path else Origin()
+
+
+def _folder_origin(folder: Path) -> Origin:
+    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
+        return Origin(folder)
+    # The configuration too, since it may be all that names the tokenizer's class.
+    paths = [folder / name for name in (*TOKENIZER_FILES, "config.json")]
+    paths += folder.glob(f"{TEMPLATES_FOLDER}/*.jinja")
+    return Origin(folder, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()})

@@ -1,0 +1,51 @@
+"""Reads a checkpoint's tensors in the formats that they are to have."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from gllm_ext._checkpoints.staging import Staging
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
+from gllm_ext._mixes import Matrix, choose_formats, warn_of_misfits
+from gllm_ext._models.blueprint import Blueprint
+from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import check_finite, quantize_named
+
+
+def plan_formats(
+    matrices: Mapping[str, StoredTensor], aliases: Mapping[str, Sequence[str]], recipe: str | None, config: object
+) -> dict[str, str]:
+    """The format that each float matrix is to be packed in, if any."""
+    # 16-bit weights are packed as they are, so that computing in f32 does not double them.
+    planned = {name: tensor.type for name, tensor in matrices.items() if tensor.type in ("f16", "bf16")}
+    if recipe is None:
+        return planned
+
+    chosen = choose_formats(recipe, [Matrix(aliases[name], tensor.shape) for name, tensor in matrices.items()], config)
+    outcomes = {}
+    for name, tensor in matrices.items():
+        if tensor.type in TORCH_DTYPES:
+            outcomes[repr(tensor.name)] = chosen.get(name)
+        elif tensor.type != chosen.pop(name, None):
+            raise ValueError(
+                f"tensor {tensor.name!r} is already quantized, as {tensor.type}, and rounding it again to "
+                f"{recipe} would add to its error: leave out quantize, or start from a float checkpoint"
+            )
+    warn_of_misfits(recipe, outcomes, stacklevel=5)
+    return planned | chosen
+
+
+def read_packed(
+    blueprint: Blueprint, name: str, stored: StoredTensor, format: str | None, staging: Staging, *, check: bool
+) -> torch.Tensor:
+    """A parameter's value, packed if `format` says so. What is quantized here is on the CPU, as the quantizers are."""
+    label = f"tensor {stored.name!r} of {stored.path}"
+    if format is not None and format != stored.type:
+        value = blueprint.read(name, stored, Staging())
+        check_finite(label, value)
+        return quantize_named(label, value.float() if value.dtype == torch.float64 else value, format)
+
+    value = blueprint.read(name, stored, staging)
+    if check:
+        check_finite(label, value)
+    return value if format is None else QuantizedTensor.from_blocks(value.contiguous().view(torch.uint8), format)

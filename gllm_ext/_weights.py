@@ -1,0 +1,40 @@
+"""What quantizing and saving ask of a model's weight, packed or not."""
+
+import torch
+from torch import Tensor
+
+from gllm_ext._options import FORMAT_OF_DTYPE
+from gllm_ext._quantize import quantize
+from gllm_ext._tensor import QuantizedTensor
+
+DTYPE_OF_FORMAT = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
+
+
+def is_rounded(weight: Tensor) -> bool:
+    """Whether it has been quantized. A packed weight may also hold plain floats."""
+    return isinstance(weight, QuantizedTensor) and weight.format not in DTYPE_OF_FORMAT
+
+
+def floats_of(weight: Tensor) -> Tensor:
+    """A weight that is not rounded, as an ordinary tensor of the type that holds it."""
+    return weight.dequantize(DTYPE_OF_FORMAT[weight.format]) if isinstance(weight, QuantizedTensor) else weight.detach()
+
+
+def check_finite(name: str, weight: Tensor) -> None:
+    if weight.is_meta or not weight.numel():
+        return
+    # bf16 has the range of f32 in half the memory, and the extremes need no mask as large as the weight.
+    values = weight.dequantize(torch.bfloat16) if isinstance(weight, QuantizedTensor) else weight.detach()
+    if not torch.stack(values.aminmax()).isfinite().all():
+        where = ""
+        if values.dim() > 1:
+            where = f", first in row {values.flatten(0, -2).isfinite().all(-1).int().argmin()}"
+        raise ValueError(f"{name} holds NaN or infinity{where}")
+
+
+def quantize_named(name: str, weight: Tensor, format: str) -> QuantizedTensor:
+    """`quantize`, with errors that say which weight is at fault."""
+    try:
+        return quantize(weight, format)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot quantize {name}: {error}") from None
