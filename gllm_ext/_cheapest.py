@@ -26,7 +26,7 @@ def cheapest_within(weight: Tensor, max_error: float, dtype: torch.dtype, precis
         return _token_cost(info, weight, dtype, precision), info.bits_per_weight
 
     as_it_is = cost(format_info(FORMAT_OF_DTYPE[weight.dtype]))
-    fitting = [info for info in formats().values() if info.writable and weight.shape[-1] % info.block_size == 0]
+    fitting = [info for info in formats().values() if info.writable and info.divides(weight.shape[-1])]
     rows = weight.flatten(0, -2)
     step = weight.numel() // _SAMPLED_WEIGHTS
     for info in sorted(fitting, key=cost):

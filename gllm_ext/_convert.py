@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar, cast
 
@@ -12,11 +12,13 @@ from torch.nn import Module
 from gllm_ext import nn
 from gllm_ext._cheapest import cheapest_within
 from gllm_ext._mixes import Matrix, choose_formats, recipe_name, warn_of_misfits
-from gllm_ext._options import check_dtype, check_precision
+from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
+from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import check_finite, floats_of, is_rounded, quantize_named
 
 _NOTABLE_SHARE = 0.1  # of the weights; a patch embedding or a table of positions is less
+_TRANSFORMERS_EXPERTS = ("MixtralExperts", "Qwen3MoeExperts")
 AnyModule = TypeVar("AnyModule", bound=Module)
 
 
@@ -42,6 +44,27 @@ def adopt(module: Module, weight: QuantizedTensor, precision: str = "auto") -> M
     return module
 
 
+def _stacks_of(module: Module) -> dict[str, torch.Tensor]:
+    """The weights of a layer of experts, as `nn.Experts` names them. Any other module has none."""
+    layer: Any = module
+    if isinstance(module, nn.Experts):
+        return dict(module.named_parameters())
+    if type(module).__name__ not in _TRANSFORMERS_EXPERTS or layer.config.hidden_act != "silu":
+        return {}
+    gate, up = layer.gate_up_proj.detach().chunk(2, dim=1)
+    return {"gate_proj": gate, "up_proj": up, "down_proj": layer.down_proj}
+
+
+def _adopt_stacks(module: Module, stacks: Mapping[str, QuantizedTensor], precision: str) -> None:
+    layer: Any = module
+    layer._parameters.clear()
+    layer._modules.clear()  # transformers' activation
+    layer.__class__ = nn.Experts
+    for name, stack in stacks.items():
+        layer.register_parameter(name, stack)
+    layer.activation, layer.precision = getattr(layer, "activation", "silu"), precision
+
+
 def guard_save_pretrained(model: Any) -> None:
     """transformers would write the configuration, and then fail on the first packed weight."""
     if hasattr(model, "save_pretrained") and any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
@@ -60,7 +83,7 @@ def quantize_model(
     precision: str = "auto",
     max_error: float | None = None,
 ) -> AnyModule:
-    """Packs the weights of a module's Linear and Embedding layers in place, and returns the module.
+    """Packs the weights of a module's Linear, Embedding and expert layers in place, and returns the module.
 
     `format` is a format, a mix such as "q4_k_m", or "auto". That gives each layer the cheapest format whose RMS error
     is at most `max_error` times the weight's RMS, and leaves it as it is if there is none.
@@ -80,15 +103,18 @@ def quantize_model(
 
     # A weight is packed only if every module that holds it can take it packed.
     holders: dict[torch.Tensor, list[str]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        holders.setdefault(parameter, []).append(name)
+    experts = {name: stacks for name, layer in modules.items() if (stacks := _stacks_of(layer))}
+    for name, layer in modules.items():
+        own = experts.get(name) or dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        for attribute, weight in own.items():
+            holders.setdefault(weight, []).append(_join(name, attribute))
 
     def is_skipped(parameter_name: str) -> bool:
         return any(_matches(parameter_name.rpartition(".")[0], pattern) for pattern in patterns)
 
     def is_packable(parameter_name: str) -> bool:
         name, _, attribute = parameter_name.rpartition(".")
-        return attribute == "weight" and can_pack(modules[name])
+        return name in experts or (attribute == "weight" and can_pack(modules[name]))
 
     matrices = {weight: names for weight, names in holders.items() if all(map(is_packable, names))}
     formats = {}
@@ -107,8 +133,19 @@ def quantize_model(
             continue
         outcomes[names[0]] = formats.get(names[0])
         if (result := _pack(names[0], weight, outcomes[names[0]], max_error, precision)) is not None:
-            packed |= dict.fromkeys(names, nn._frozen(result))
+            packed |= dict.fromkeys(names, nn._as_parameter(result))
 
+    # A layer of experts takes all its stacks packed, so those that stay floats are packed as they are.
+    packed_experts = {
+        name: {
+            key: packed.pop(_join(name, key)) if _join(name, key) in packed else _as_it_is(stack)
+            for key, stack in stacks.items()
+        }
+        for name, stacks in experts.items()
+        if any(_join(name, key) in packed for key in stacks)
+    }
+    for name, stacks_packed in packed_experts.items():
+        _adopt_stacks(modules[name], stacks_packed, precision)
     for name, weight in packed.items():
         adopt(modules[name.rpartition(".")[0]], weight, precision)
     guard_save_pretrained(module)
@@ -149,6 +186,16 @@ def _pack(
         check_dtype(weight.dtype, name)
         packed = cheapest_within(floats, max_error, weight.dtype, precision)
     return None if packed is None else cast(QuantizedTensor, packed.to(weight.dtype))
+
+
+def _as_it_is(stack: torch.Tensor) -> QuantizedTensor:
+    if not isinstance(stack, QuantizedTensor):
+        stack = quantize(stack, FORMAT_OF_DTYPE[stack.dtype])
+    return nn._as_parameter(stack)
+
+
+def _join(module_name: str, attribute: str) -> str:
+    return f"{module_name}.{attribute}" if module_name else attribute
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -180,4 +180,4 @@ def _role(matrix: Matrix) -> str:
 
 
 def _fits(format: str, matrix: Matrix) -> bool:
-    return matrix.shape[-1] % format_info(format).block_size == 0
+    return format_info(format).divides(matrix.shape[-1])

@@ -8,13 +8,58 @@ from pathlib import Path
 
 from torch import Tensor
 
-from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
+from gllm_ext._checkpoints.safetensors import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    index_safetensors,
+    parse_json_object,
+    safetensors_metadata,
+)
+from gllm_ext._checkpoints.stored import Stored, StoredParts
+from gllm_ext._errors import FormatError
+from gllm_ext._formats import formats
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import floats_of, is_rounded
 
 VERSION = 1
 _VERSION_KEY, _WEIGHT_PREFIX = "gllm_ext.version", "gllm_ext.weight."
 SHARD_BYTES = 1 << 30  # A shard is held in memory until it is written.
+
+
+def index_packed(folder: Path) -> dict[str, Stored]:
+    """As `index_safetensors`, but with the parts of each packed weight gathered under its name."""
+    metadata = safetensors_metadata(folder)
+    tensors: dict[str, Stored] = {**index_safetensors(folder)}
+    if (version := metadata.get(_VERSION_KEY, str(VERSION))) != str(VERSION):
+        if not version.isdecimal():
+            raise FormatError(f"{folder}: {_VERSION_KEY} is {version!r}, which is not a number")
+        raise FormatError(
+            f"{folder} has version {version} of gllm_ext's layout, but this release reads version {VERSION}; "
+            "upgrade gllm_ext"
+        )
+    for key, text in metadata.items():
+        if key.startswith(_WEIGHT_PREFIX):
+            name = key.removeprefix(_WEIGHT_PREFIX)
+            weight = _gather(folder, name, parse_json_object(text.encode(errors="replace"), folder), tensors)
+            if tensors.setdefault(name, weight) is not weight:
+                raise FormatError(f"{folder}: weight {name!r} is there both packed and as a plain tensor")
+    return tensors
+
+
+def _gather(folder: Path, name: str, description: object, tensors: dict[str, Stored]) -> StoredParts:
+    """Takes the weight's parts out of `tensors`."""
+    match description:
+        case {"format": str(format), "shape": [_, _, *_] as shape, "parts": [_, *_] as parts} if all(
+            type(size) is int and size >= 0 for size in shape
+        ):
+            if format not in formats():
+                raise FormatError(f"{folder}: weight {name!r} has the unknown format {format!r}")
+            try:
+                found = {str(part): tensors.pop(f"{name}.{part}") for part in parts}
+            except KeyError as error:
+                raise FormatError(f"{folder}: tensor {error} is missing") from None
+            return StoredParts(name, format, tuple(shape), found)
+    raise FormatError(f"{folder}: weight {name!r} has an invalid description: {description!r:.200}")
 
 
 def write_packed(folder: Path, weights: Mapping[str, Callable[[], Tensor]]) -> None:
@@ -58,6 +103,8 @@ def _parts(name: str, weight: Tensor) -> tuple[dict[str, Tensor], dict[str, str]
         return {name: floats_of(weight)}, {}
     parts = weight.to_parts()
     description = json.dumps({"format": weight.format, "shape": list(weight.shape), "parts": list(parts)})
+    if len(parts) > 1:  # They may be views of one buffer, which safetensors refuses.
+        parts = {key: part.clone() for key, part in parts.items()}
     return {f"{name}.{key}": part for key, part in parts.items()}, {_WEIGHT_PREFIX + name: description}
 
 

@@ -33,5 +33,5 @@ def run(arguments: argparse.Namespace) -> None:
     finally:
         signal.signal(signal.SIGTERM, previous)
     counts = ", ".join(f"{count} of {format}" for format, count in Counter(formats).most_common())
-    summary = f"Wrote {arguments.out} in {time.perf_counter() - start:.1f} s. Tensors: {counts}"
+    summary = f"Wrote {arguments.out} in {time.perf_counter() - start:.1f} s. Matrices: {counts}"
     print(printable(summary, sys.stderr), file=sys.stderr)

@@ -106,7 +106,7 @@ def save_model(
 
 
 def quantize_checkpoint(source: str, path: Path, format: str, *, gguf_file: str | None = None) -> list[str]:
-    """Writes what `load_model` and `save_model` would, without holding the model. Returns each tensor's format."""
+    """Writes what `load_model` and `save_model` would, without holding the model. Returns each matrix's format."""
     recipe, path = recipe_name(format), path.expanduser()
     _require_extra()
 
@@ -118,7 +118,7 @@ def quantize_checkpoint(source: str, path: Path, format: str, *, gguf_file: str 
         raise ValueError(f"{path} is the source itself, whose floats would be lost; write somewhere else")
     contents = contents_of_checkpoint(blueprint, recipe)
     save(contents, path, progress=True)
-    return [weight.format for weight in contents.weights.values()]
+    return [weight.format for weight in contents.weights.values() if len(weight.shape) > 1]
 
 
 def _blueprint(source: str | os.PathLike[str], gguf_file: str | None) -> Blueprint:
