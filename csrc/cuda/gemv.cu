@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes)
     few_tokens_kernel(const __grid_constant__ Linear call, const uint32_t records, const Routing routing) {
   const BlockShare own(call, routing, kTileRows);
   if (own.is_idle) return;
-  const uint32_t tokens = own.tokens;
+  const uint32_t tokens = call.tokens;
   Cursor<Id> at(call.weight, records, own.first_tile + own.row_block);
   Record<Id> record(at.record, at.lane);
 #pragma unroll 1
@@ -253,9 +253,10 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes)
     });
   }
   __syncthreads();
+  const BlockShare again(call, routing, kTileRows);
 #pragma unroll 1
   for (uint32_t output = threadIdx.x; output < tokens * kTileRows; output += blockDim.x) {
-    finish_output(call, own.row_block, own.first_token, output / kTileRows, output % kTileRows);
+    finish_output(call, again.row_block, again.first_token, output / kTileRows, output % kTileRows);
   }
 }
 
@@ -288,7 +289,7 @@ void gemv(const Linear& call, const Routing& routing, const Queue& queue) {
   run.tokens /= runs;
   const auto [rows, warps, shared_bytes] = gemv_shape(run, static_cast<int>(ceil_div(queue.sm_count(), runs)));
   queue.launch(choose_kernel(call, routing), {runs * ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes},
-               call, ceil_div(call.weight.columns, kRecordColumns), routing);
+               run, ceil_div(call.weight.columns, kRecordColumns), routing);
 }
 
 }  // namespace gllm::cuda

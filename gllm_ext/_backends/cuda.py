@@ -217,7 +217,7 @@ def _pieces_for_cublas(packed: Tensor, format: str, rows: int, columns: int, x: 
 def _dense_rows(packed: Tensor, format: str, rows: int, columns: int) -> Tensor | None:
     """The bytes of each row, with their padding, if the format is one that stays a row-major matrix."""
     if (pitch := native().dense_pitch(format, columns)) is None:
-        return
+        return None
     row_bytes = format_info(format).row_bytes(pitch)
     if packed.dtype != torch.uint8 or packed.numel() != rows * row_bytes:
         raise ValueError(f"packed has {packed.numel()} of {packed.dtype}, but needs {rows * row_bytes} bytes")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -123,10 +124,13 @@ class StoredStack:
     def read(self, staging: Staging | None = None) -> torch.Tensor:
         if self.type in TORCH_DTYPES:
             return torch.stack([member.read(staging) for member in self.members])
-        each = [member.read_parts() for member in self.members if isinstance(member, StoredParts)]
         try:
+            each: list[Any] = [
+                member.read_parts() if isinstance(member, StoredParts) else member.read().to_parts()  # type: ignore[attr-defined]
+                for member in self.members
+            ]
             names = [name for name, part in each[0].items() if part is not None]
-            parts = {name: torch.stack([member[name] for member in each]) for name in names}  # type: ignore[misc]
+            parts = {name: torch.stack([member[name] for member in each]) for name in names}
             weight = QuantizedTensor.from_parts(self.type, self.shape, **parts)  # type: ignore[arg-type]
         except (TypeError, ValueError, KeyError, RuntimeError) as error:
             raise FormatError(f"{self.path}: cannot stack the matrices of {self.name!r}: {error}") from error

@@ -27,6 +27,10 @@ _LAYER_MODULES = {
     "mlp.up_proj": "ffn_up",
     "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": "ffn_gate_exps",
+    "mlp.experts.up_proj": "ffn_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
 }
 # Gemma has a norm on both sides of attention and of the feed-forward network.
 _GEMMA_LAYER_MODULES = _LAYER_MODULES | {
@@ -96,6 +100,23 @@ def _phi3(metadata: Metadata, shared: Settings) -> Settings:
     }
 
 
+def _experts(metadata: Metadata, shared: Settings) -> Settings:
+    count, used = metadata.size("{arch}.expert_count"), metadata.size("{arch}.expert_used_count")
+    if used > count:
+        raise metadata.error(f"it uses {used} of {count} experts")
+    return {"num_local_experts": count, "num_experts_per_tok": used}
+
+
+def _qwen3_moe(metadata: Metadata, shared: Settings) -> Settings:
+    settings = _experts(metadata, shared)
+    inner = metadata.size("{arch}.expert_feed_forward_length", shared["intermediate_size"] // settings["num_experts_per_tok"])
+    settings["num_experts"] = settings.pop("num_local_experts")
+    return settings | {"moe_intermediate_size": inner, "norm_topk_prob": True}  # as llama.cpp always does
+
+
+# Its files say "llama", and have experts.
+MIXTRAL = Architecture("mixtral", _experts, interleaved_rope=True)
+
 # By `general.architecture`. Mistral's files say "llama".
 ARCHITECTURES = {
     "llama": Architecture(
@@ -103,10 +124,11 @@ ARCHITECTURES = {
     ),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3", switches={"attention_bias": "attn_output.bias"}),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe, switches={"attention_bias": "attn_output.bias"}),
     "gemma2": Architecture("gemma2", _gemma2, _GEMMA_LAYER_MODULES, norm_offset=1.0),
     "gemma3": Architecture("gemma3_text", _gemma3, _GEMMA_LAYER_MODULES, norm_offset=1.0),
     "phi3": Architecture("phi3", _phi3, partial_rope=True, fused_qkv=True),
 }
 
 # By `model_type` in config.json.
-MODEL_TYPES = sorted({architecture.model_type for architecture in ARCHITECTURES.values()} | {"mistral", "gemma3"})
+MODEL_TYPES = sorted({architecture.model_type for architecture in ARCHITECTURES.values()} | {"mistral", "mixtral", "gemma3"})

@@ -7,12 +7,14 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from gllm_ext import nn
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
 from gllm_ext._convert import adopt, can_pack, guard_save_pretrained
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.decoder import fuse
+from gllm_ext._models.experts import replace_experts
 from gllm_ext._models.packing import plan_formats, read_packed
 from gllm_ext._tensor import QuantizedTensor
 
@@ -52,7 +54,9 @@ def assemble(
 
 def plan(model: PreTrainedModel, stored: Mapping[str, StoredTensor], recipe: str | None) -> dict[str, str]:
     matrices = {name: tensor for name, tensor in stored.items() if _is_matrix(model, name)}
-    return plan_formats(matrices, _aliases(model), recipe, model.config)
+    # Experts are packed even in f32.
+    stacks = {name: "f32" for name, tensor in matrices.items() if len(tensor.shape) == 3 and tensor.type == "f32"}
+    return stacks | plan_formats(matrices, _aliases(model), recipe, model.config)
 
 
 def empty_model(config: PreTrainedConfig, path: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
@@ -61,6 +65,7 @@ def empty_model(config: PreTrainedConfig, path: Path, device: torch.device, dtyp
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     with blame_file(path, "configuration"), torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+        replace_experts(model)
 
     for module in model.modules():
         if buffers := dict(module.named_buffers(recurse=False)):
@@ -112,15 +117,19 @@ def _aliases(model: PreTrainedModel) -> dict[str, list[str]]:
 
 def _install(model: PreTrainedModel, name: str, parameter: torch.nn.Parameter, precision: str) -> None:
     module, attribute = _holder(model, name)
-    if isinstance(parameter, QuantizedTensor):
+    if isinstance(module, nn.Experts):
+        module.precision = precision
+    if isinstance(parameter, QuantizedTensor) and attribute == "weight" and can_pack(module):
         adopt(module, parameter, precision)
+    elif isinstance(parameter, QuantizedTensor) and not isinstance(module, nn.Experts):  # such as a router
+        setattr(module, attribute, torch.nn.Parameter(parameter.dequantize(parameter.dtype), requires_grad=False))
     else:
         setattr(module, attribute, parameter)
 
 
 def _is_matrix(model: PreTrainedModel, name: str) -> bool:
     module, attribute = _holder(model, name)
-    return attribute == "weight" and can_pack(module)
+    return isinstance(module, nn.Experts) or (attribute == "weight" and can_pack(module))
 
 
 def _holder(model: PreTrainedModel, name: str) -> tuple[torch.nn.Module, str]:

@@ -1,20 +1,24 @@
 """The blueprint of a GGUF model: undoes what llama.cpp's converter did to the configuration and the tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig
 
 from gllm_ext._checkpoints.gguf import index_gguf
 from gllm_ext._checkpoints.staging import Staging
-from gllm_ext._checkpoints.stored import StoredTensor
-from gllm_ext._models.architectures import ARCHITECTURES, MODEL_MODULES, Architecture, Settings
+from gllm_ext._checkpoints.stored import Stored, StoredTensor
+from gllm_ext._models.architectures import ARCHITECTURES, MIXTRAL, MODEL_MODULES, Architecture, Settings
 from gllm_ext._models.blueprint import Blueprint, blame_file
+from gllm_ext._models.experts import stack_gguf
 from gllm_ext._models.metadata import Metadata
 from gllm_ext._models.rope import FACTOR_TENSORS, rope_parameters
 from gllm_ext._models.vocabulary import Vocabulary
+from gllm_ext._parts.floats import split_nvfp4
+from gllm_ext._tensor import QuantizedTensor
 
 
 def gguf_blueprint(path: Path) -> Blueprint:
@@ -28,14 +32,19 @@ def gguf_blueprint(path: Path) -> Blueprint:
     with blame_file(path, "configuration"):
         config = AutoConfig.for_model(architecture.model_type, **settings, **token_ids)
 
-    weights = {name: tensor for name, tensor in tensors.items() if name not in FACTOR_TENSORS}
+    weights = {name: tensor for name, tensor in tensors.items() if name not in FACTOR_TENSORS and not name.endswith(".input_scale")}
+    scales = {
+        name: weights.pop(key)
+        for name, tensor in tensors.items()
+        if tensor.type in ("nvfp4", "fp8_e4m3") and (key := f"{name.removesuffix('.weight')}.scale") in weights
+    }
     return Blueprint(
         path=path,
         config=config,
         generation_config=GenerationConfig(**token_ids),
-        tensors=weights if architecture.fused_qkv else _split_qkv(weights, settings),
+        tensors=stack_gguf(weights if architecture.fused_qkv else _split_qkv(weights, settings)),
         tensor_name=partial(_tensor_name, architecture),
-        read=partial(_read, architecture, settings["head_dim"]),
+        read=partial(_read_scaled, scales, partial(_read, architecture, settings["head_dim"])),
     )
 
 
@@ -44,10 +53,10 @@ def _architecture(metadata: Metadata) -> Architecture:
         raise metadata.error(
             f"architecture {metadata.architecture!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
         )
-    if metadata.get("{arch}.expert_count", int, 0):
-        raise metadata.error("mixture-of-experts models are not supported")
     if not metadata.get("{arch}.attention.causal", bool, True):
         raise metadata.error("models with bidirectional attention are not supported")
+    if metadata.architecture == "llama" and metadata.get("{arch}.expert_count", int, 0):
+        return MIXTRAL
     return ARCHITECTURES[metadata.architecture]
 
 
@@ -112,11 +121,24 @@ def _split_qkv(tensors: Mapping[str, StoredTensor], settings: Settings) -> dict[
 
 
 def _tensor_name(architecture: Architecture, parameter: str) -> str:
-    module, _, attribute = parameter.rpartition(".")
+    module, _, attribute = (f"{parameter}.weight" if ".experts." in parameter else parameter).rpartition(".")
     if module in MODEL_MODULES:
         return f"{MODEL_MODULES[module]}.{attribute}"
     layer, _, module = module.removeprefix("model.layers.").partition(".")
     return f"blk.{layer}.{architecture.layer_modules[module]}.{attribute}"
+
+
+def _read_scaled(
+    scales: Mapping[str, StoredTensor], read: Callable[..., Any], parameter: str, tensor: Stored, staging: Staging
+) -> Any:
+    """ggml's blocks have no room for the scale of a whole matrix, so that is a tensor of its own."""
+    weight = read(parameter, tensor, staging)
+    if tensor.name not in scales:
+        return weight
+    with blame_file(tensor.path, f"tensor {scales[tensor.name].name!r}"):
+        scale, blocks = scales[tensor.name].read().view(tensor.shape[:-2]), weight.to_blocks()
+        parts = split_nvfp4(blocks) | {"global_scale": scale} if tensor.type == "nvfp4" else {"codes": blocks, "scales": scale}
+        return QuantizedTensor.from_parts(tensor.type, tensor.shape, dtype=weight.dtype, **parts)
 
 
 def _read(

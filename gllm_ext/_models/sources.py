@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from gllm_ext._checkpoints import schemes
 from gllm_ext._checkpoints.gguf import shard_names
 from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, entry_file, indexed_shards
 from gllm_ext._errors import FormatError
@@ -25,10 +26,7 @@ _DESCRIPTIONS = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "*.safetensors.index.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "quantization_config.json",
-    "hf_quant_config.json",
+    *schemes.FILES,
 )
 
 

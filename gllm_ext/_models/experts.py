@@ -1,0 +1,61 @@
+"""Mixtures of experts: their layers, and the ways in which checkpoints lay their matrices out."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from gllm_ext import nn
+from gllm_ext._checkpoints.stored import Stored, StoredStack
+from gllm_ext._errors import FormatError
+from gllm_ext._tensor import QuantizedTensor
+
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def replace_experts(model: PreTrainedModel) -> None:
+    """Gives an empty model our layers. Gate and up stay apart, since their formats may differ."""
+
+    def empty(experts: int, rows: int, columns: int) -> QuantizedTensor:
+        return QuantizedTensor.from_blocks(torch.empty(experts, rows, 4 * columns, dtype=torch.uint8, device="meta"), "f32")
+
+    block: Any
+    for block in list(model.modules()):
+        if (old := block._modules.get("experts")) is not None:
+            if model.config.hidden_act != "silu":
+                raise ValueError(f"experts with the activation {model.config.hidden_act!r} are not supported")
+            experts, hidden, inner = old.down_proj.shape
+            block.experts = nn.Experts(empty(experts, inner, hidden), empty(experts, inner, hidden), empty(experts, hidden, inner))
+
+
+def stack_safetensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    def stack_name(match: re.Match[str]) -> str:
+        return f"{match[1]}.{_PROJECTIONS.get(match[3], match[3])}"
+
+    renamed = {name.replace(".block_sparse_moe.", ".mlp."): tensor for name, tensor in tensors.items()}
+    return _stacked(renamed, r"(.*\.experts)\.(\d+)\.(\w+)\.weight", stack_name)
+
+
+def stack_gguf(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The first files of Mixtral have a tensor for each expert."""
+    return _stacked(tensors, r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d+)\.weight", lambda match: f"{match[1]}_exps.weight")
+
+
+def _stacked(tensors: Mapping[str, Stored], pattern: str, stack_name: Any) -> dict[str, Stored]:
+    result: dict[str, Stored] = {}
+    stacks: dict[str, dict[int, Any]] = {}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(pattern, name):
+            stacks.setdefault(stack_name(match), {})[int(match[2])] = tensor
+        else:
+            result[name] = tensor
+    for name, members in stacks.items():
+        first = next(iter(members.values()))
+        if name in result or sorted(members) != list(range(len(members))):
+            raise FormatError(f"{first.path}: the experts of {name!r} are not each there once")
+        if len({(member.type, member.shape) for member in members.values()}) > 1:
+            raise FormatError(f"{first.path}: the experts of {name!r} differ in type or shape")
+        result[name] = StoredStack(name, tuple(members[index] for index in range(len(members))))
+    return result
