@@ -23,7 +23,7 @@ def cheapest_within(weight: Tensor, max_error: float, dtype: torch.dtype, precis
         return None
 
     def cost(info: FormatInfo) -> tuple[float, float]:
-        return _token_cost(info, weight, dtype, precision), info.bits_per_weight
+        return _token_cost(info, weight, dtype, precision), _row_bytes(info, weight)
 
     as_it_is = cost(format_info(FORMAT_OF_DTYPE[weight.dtype]))
     fitting = [info for info in formats().values() if info.writable and info.divides(weight.shape[-1])]
@@ -39,9 +39,14 @@ def cheapest_within(weight: Tensor, max_error: float, dtype: torch.dtype, precis
     return None
 
 
+def _row_bytes(info: FormatInfo, weight: Tensor) -> int:
+    """A format that takes rows of any length pads them."""
+    return math.ceil(weight.shape[-1] / info.block_size) * info.block_bytes
+
+
 def _token_cost(info: FormatInfo, weight: Tensor, dtype: torch.dtype, precision: str) -> float:
     if not weight.is_cuda:  # One token's time is that of streaming the weight.
-        return info.bits_per_weight
+        return _row_bytes(info, weight)
     with torch.cuda.device(weight.device):
         return explain(info.name, 1, *weight.shape[-2:], dtype=dtype, precision=precision).cost
 

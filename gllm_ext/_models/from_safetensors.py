@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
-from gllm_ext._checkpoints.safetensors import index_safetensors, parse_json_object
+from gllm_ext._checkpoints.packed import index_packed
+from gllm_ext._checkpoints.safetensors import parse_json_object
 from gllm_ext._checkpoints.stored import StoredTensor
 from gllm_ext._errors import FormatError
 from gllm_ext._models.architectures import MODEL_TYPES
@@ -22,7 +23,7 @@ def safetensors_blueprint(folder: Path) -> Blueprint:
     config = _read_config(folder / "config.json")
     generation_config = _read_generation_config(folder / "generation_config.json", config)
     # Old checkpoints hold the rotary frequencies, which follow from the configuration.
-    tensors = {name: tensor for name, tensor in index_safetensors(folder).items() if not name.endswith(".inv_freq")}
+    tensors = {name: tensor for name, tensor in index_packed(folder).items() if not name.endswith(".inv_freq")}
     if config.model_type == "gemma3":
         config, tensors = config.get_text_config(), _language_model(tensors)
 

@@ -30,6 +30,13 @@ class Origin:
     header: bytes = field(default=b"", repr=False)  # a GGUF file's, unparsed, which is far smaller
     types: frozenset[str] = frozenset()  # of a GGUF file's tensors
 
+    @property
+    def name(self) -> str | None:
+        """The hub's cache calls a model's folder after its commit, within one that is called after the model."""
+        if self.path.parent.name == "snapshots":
+            return self.path.parent.parent.name.rpartition("--")[2]
+        return (self.path.stem if self.header else self.path.name) or None
+
     def entries(self) -> Entries:
         return entries_of(self.header) if self.header else {}
 

@@ -63,6 +63,7 @@ def test_the_tokenizer_of_a_gguf_source(tmp_path):
 def test_a_float_model_is_an_ordinary_checkpoint(tmp_path):
     model = load_model(variant("bf16"))
     save_model(model, tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
     assert load_file(tmp_path / "model.safetensors")[UP].dtype == torch.bfloat16
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     torch.testing.assert_close(theirs(token_ids()).logits, model(token_ids()).logits, rtol=1e-4, atol=1e-4)

@@ -66,7 +66,9 @@ def contents_of_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 
     config, origin = copy.deepcopy(model.config.get_text_config()), origin_of(model)
     config.tie_word_embeddings = "lm_head.weight" not in weights
-    _check_fit(weights, empty_model(config, origin.path, _CPU, torch.float32))
+    expected = empty_model(config, origin.path, _CPU, torch.float32)
+    _check_fit(weights, expected)
+    config.architectures = [type(expected).__name__]
     return Contents(config, model.generation_config, weights, origin, tokenizer)
 
 
@@ -82,7 +84,8 @@ def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
         )
         for name, tensor in stored.items()
     }
-    return Contents(copy.deepcopy(blueprint.config), blueprint.generation_config, weights, read_origin(blueprint))
+    blueprint.config.architectures = [type(model).__name__]
+    return Contents(blueprint.config, blueprint.generation_config, weights, read_origin(blueprint))
 
 
 def _read(read: Callable[..., Tensor]) -> Tensor:

@@ -43,7 +43,8 @@ def save_gguf(contents: Contents, path: Path) -> None:
     carried = {key: entry for key, entry in contents.origin.entries().items() if not key.startswith(_NOT_CARRIED)}
     if carried:  # One RoPE has several spellings, which must not be mixed.
         settings = {key: value for key, value in settings.items() if not key.startswith("rope.")}
-    entries = typed({"general.type": "model"}) | carried
+    # The name is more than a label: llama.cpp knows Phi-3's tokenizer by it.
+    entries = typed({"general.type": "model", "general.name": contents.origin.name}) | carried
     entries |= typed({f"{name}.{key}": value for key, value in settings.items()})
     entries = _with_file_type(_with_tokenizer(entries, contents), contents)
     with replacing_file(path) as draft:
