@@ -45,13 +45,18 @@ add_library(gllm_portable STATIC
   csrc/cpu/attention/attention.cpp
   csrc/cpu/block.cpp
   csrc/cpu/linear.cpp
-  csrc/cpu/quantize.cpp
+  csrc/cpu/quantize/quantize.cpp
   csrc/cpu/reference/attention.cpp
   csrc/cpu/reference/reference.cpp
   csrc/cpu/reference/rows.cpp
   csrc/cpu/repack.cpp
   csrc/cpu/rows.cpp)
 target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
+
+add_library(gllm_portable_quantizers OBJECT csrc/cpu/quantize/table.cpp)
+target_link_libraries(gllm_portable_quantizers PRIVATE gllm_headers)
+target_compile_definitions(gllm_portable_quantizers PRIVATE GLLM_ISA_HEADER="cpu/isa/portable.h")
+target_sources(gllm_portable PRIVATE $<TARGET_OBJECTS:gllm_portable_quantizers>)
 
 add_library(gllm_cpu STATIC csrc/cpu/dispatch.cpp)
 target_link_libraries(gllm_cpu PUBLIC gllm_portable)
@@ -61,7 +66,8 @@ function(gllm_add_kernels target header)
   add_library(${target} OBJECT
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/attention/table.cpp
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/row_table.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp)
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/quantize/table.cpp)
   target_link_libraries(${target} PRIVATE gllm_headers)
   target_compile_definitions(${target} PRIVATE GLLM_ISA_HEADER="cpu/isa/${header}.h")
   target_compile_options(${target} PRIVATE ${ARGN})
@@ -106,6 +112,7 @@ if(GLLM_MODULE)
     csrc/bindings/cpu_attention.cpp
     csrc/bindings/cpu_calls.cpp
     csrc/bindings/cpu_module.cpp
+    csrc/bindings/cpu_quantize.cpp
     csrc/bindings/cpu_rows.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
   gllm_compile_as_one(_native)

@@ -1,4 +1,4 @@
-"""ggml's CPU matmul, called in a build of llama.cpp, with weights repacked as llama.cpp would repack them."""
+"""ggml's quantizers and CPU matmul, called in a build of llama.cpp. Weights are repacked as llama.cpp would do it."""
 
 import ctypes
 import itertools
@@ -11,6 +11,8 @@ import torch
 import gllm_ext
 
 F32 = 0
+# ggml keeps these formats for activations, so ggml_quantize_chunk does not write them.
+ACTIVATION_QUANTIZERS = {"q8_1": "quantize_row_q8_1_ref", "q8_k": "quantize_row_q8_K_ref"}
 
 
 class InitParams(ctypes.Structure):
@@ -36,6 +38,7 @@ SIGNATURES = {
     "backend_tensor_set": (None, pointer, pointer, c_size_t, c_size_t),
     "backend_tensor_get": (None, pointer, pointer, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, pointer, pointer),
+    "quantize_chunk": (c_size_t, c_int, pointer, pointer, c_int64, c_int64, c_int64, pointer),
     "log_set": (None, pointer, pointer),
 }
 _ignore_log = ctypes.CFUNCTYPE(None, c_int, c_char_p, pointer)(lambda *_: None)
@@ -48,6 +51,7 @@ class Ggml:
             function = getattr(library, f"ggml_{name}")
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
+        self._library = library
         self.log_set(_ignore_log, None)
         self.backend = self.backend_cpu_init()
         self.backend_cpu_set_n_threads(self.backend, threads)
@@ -55,6 +59,18 @@ class Ggml:
         address = self.backend_reg_get_proc_address(self.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts")
         extras = ctypes.CFUNCTYPE(ctypes.POINTER(pointer), pointer)(address)(self.backend_get_device(self.backend))
         self.buffer_types = [*itertools.takewhile(bool, extras), self.backend_cpu_buffer_type()]
+
+    def quantize(self, weight: torch.Tensor, format: str, importance: torch.Tensor | None) -> torch.Tensor:
+        """The blocks of a contiguous f32 matrix, on one thread."""
+        info, (rows, columns) = gllm_ext.formats()[format], weight.shape
+        blocks = torch.empty(rows, info.row_bytes(columns), dtype=torch.uint8)
+        source, destination = pointer(weight.data_ptr()), pointer(blocks.data_ptr())
+        if name := ACTIVATION_QUANTIZERS.get(format):
+            getattr(self._library, name)(source, destination, c_int64(weight.numel()))
+        else:
+            imatrix = None if importance is None else importance.data_ptr()
+            self.quantize_chunk(info.ggml_type, source, destination, 0, rows, columns, imatrix)
+        return blocks
 
 
 class GgmlProducts:

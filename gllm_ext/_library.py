@@ -22,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 from gllm_ext import _native
 from gllm_ext._backends import backend_of
 from gllm_ext._formats import format_info
+from gllm_ext._group_quantizers import check_importance, on_cpu
 
 _WEIGHT = "Tensor packed, str format, int rows, int columns"
 _library = torch.library.Library("gllm_ext", "DEF")
@@ -81,16 +82,18 @@ def _unpack(packed: Tensor, format: str, rows: int, columns: int) -> Tensor:
     return blocks
 
 
-def _new_quantized(weight: Tensor, format: str) -> Tensor:
-    return _new_blocks(weight, format, *_matrix_shape(weight, "weight"))
+def _new_quantized(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
+    rows, columns = _matrix_shape(weight, "weight")
+    check_importance(importance, columns)
+    return _new_blocks(weight, format, rows, columns)
 
 
-def _quantize(weight: Tensor, format: str) -> Tensor:
+def _quantize(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
     if weight.is_cuda:  # The quantizers are the CPU's.
-        return _quantize(weight.cpu(), format).to(weight.device)
-    blocks = _new_quantized(weight, format)
+        return _quantize(weight.cpu(), format, importance).to(weight.device)
+    blocks = _new_quantized(weight, format, importance)
     rows, columns = weight.shape
-    _native.quantize(weight.contiguous(), format, rows, columns, blocks, torch.get_num_threads())
+    _native.quantize(weight.contiguous(), format, rows, columns, on_cpu(importance), blocks, torch.get_num_threads())
     return blocks
 
 
@@ -161,7 +164,9 @@ def is_unobserved(x: Tensor) -> bool:
 
 pack = _register("pack(Tensor blocks, str format) -> Tensor", _new_packed, _pack)
 unpack = _register(f"unpack({_WEIGHT}) -> Tensor", _new_blocks, _unpack)
-quantize = _register("quantize(Tensor weight, str format) -> Tensor", _new_quantized, _quantize)
+quantize = _register(
+    "quantize(Tensor weight, str format, Tensor? importance=None) -> Tensor", _new_quantized, _quantize
+)
 dequantize = _register(f"dequantize({_WEIGHT}, ScalarType dtype) -> Tensor", _new_dequantized, _dequantize)
 embedding = _register(f"embedding(Tensor indices, {_WEIGHT}, ScalarType dtype) -> Tensor", _new_embedded, _embedding)
 linear = _register(

@@ -5,6 +5,7 @@ from torch import Tensor
 from gllm_ext import _library
 from gllm_ext._devices import check_device
 from gllm_ext._formats import writable_format_info
+from gllm_ext._group_quantizers import check_importance
 from gllm_ext._options import check_dtype
 from gllm_ext._tensor import QuantizedTensor
 
@@ -14,7 +15,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Packs a `[..., out_features, in_features]` weight, which keeps its dtype as the one that it computes in.
 
-    Every format fixes its own `group_size`, and no quantizer takes `importance`; other values are refused.
+    Every format fixes its own `group_size`. `importance`, f32 `[in_features]`, weighs each column's squared error.
     """
     info = writable_format_info(format)
     if isinstance(weight, QuantizedTensor):
@@ -28,8 +29,9 @@ def quantize(
         raise ValueError(f"weight must be [..., out_features, in_features], not {list(weight.shape)}")
     if group_size not in (None, info.group_size):
         raise ValueError(f"{info.name} has groups of {info.group_size}, not {group_size}")
-    if importance is not None:
-        raise ValueError(f"the {info.name} quantizer does not take importance weights")
+    check_importance(importance, weight.shape[-1])
 
-    blocks = _library.quantize(weight.detach().flatten(0, -2), info.name)
+    blocks = _library.quantize(
+        weight.detach().flatten(0, -2), info.name, None if importance is None else importance.detach()
+    )
     return QuantizedTensor.from_blocks(blocks.view(*weight.shape[:-1], blocks.shape[-1]), info.name, dtype=weight.dtype)

@@ -9,11 +9,12 @@
 #include "bindings/catalogue.h"
 #include "bindings/cpu_attention.h"
 #include "bindings/cpu_calls.h"
+#include "bindings/cpu_quantize.h"
 #include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
 #include "cpu/linear.h"
-#include "cpu/quantize.h"
+#include "cpu/quantize/quantize.h"
 #include "cpu/reference/reference.h"
 #include "cpu/repack.h"
 
@@ -72,22 +73,6 @@ void unpack(py::handle packed, Name format, int64_t rows, int64_t columns, py::h
   cpu::unpack(matrix, destination, threads);
 }
 
-void quantize(py::handle weight, Name format, int64_t rows, int64_t columns, py::handle blocks, int threads) {
-  const PackedMatrix matrix = describe_matrix(format, rows, columns);
-  if (!cpu::can_quantize(matrix.format)) throw py::value_error("there is no quantizer for " + std::string(format));
-  const Tensor source(weight, "weight");
-  const Real type = source.expect_size(rows * columns).real_type();
-  uint8_t* destination = view_blocks(blocks, matrix);
-  threads = check_threads(threads);
-  const py::gil_scoped_release release;
-  const int64_t bad = cpu::quantize(source.data(), type, source.size(), matrix.format, destination, threads);
-  if (bad >= 0) {
-    throw py::value_error("the block at row " + std::to_string(bad / columns) + ", column " +
-                          std::to_string(bad % columns) + " holds NaN, infinity or a weight too large for " +
-                          std::string(format));
-  }
-}
-
 void decode_rows(py::handle packed, Name format, int64_t rows, int64_t columns, py::handle indices, py::handle out,
                  int threads) {
   const PackedMatrix matrix = view_matrix(packed, format, rows, columns);
@@ -139,11 +124,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("pack", pack);
   module.def("ask_for_huge_pages", ask_for_huge_pages);
   module.def("unpack", unpack);
-  module.def("quantize", quantize);
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
   define_block(module);
   define_row_functions(module);
   define_catalogue(module);
   define_cpu_attention(module);
+  define_cpu_quantizers(module);
 }

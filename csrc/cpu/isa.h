@@ -69,12 +69,14 @@ struct Epilogue {
 };
 
 struct AttentionKernels;
+struct Quantizers;
 struct RowKernels;
 
 struct Isa {
   const char* name;
   const RowKernels* rows;
   const AttentionKernels* attention;
+  const Quantizers* quantizers;
   void (*finish)(const Epilogue&);
   Kernels exact[kFormatCount];
   Kernels int8[kFormatCount];

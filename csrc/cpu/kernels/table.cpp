@@ -11,6 +11,7 @@
 namespace gllm::cpu::GLLM_ISA {
 
 extern const AttentionKernels kAttention;
+extern const Quantizers kQuantizers;
 extern const RowKernels kRowKernels;
 
 namespace {
@@ -55,7 +56,12 @@ constexpr Kernels int8_kernels() {
 
 template <FormatId... Id>
 constexpr Isa make_isa(std::integer_sequence<FormatId, Id...> /*formats*/) noexcept {
-  return {GLLM_NAME_OF(GLLM_ISA),          &kRowKernels, &kAttention, finish, {exact_kernels<kLayout<Id>>()...},
+  return {GLLM_NAME_OF(GLLM_ISA),
+          &kRowKernels,
+          &kAttention,
+          &kQuantizers,
+          finish,
+          {exact_kernels<kLayout<Id>>()...},
           {int8_kernels<kLayout<Id>>()...}};
 }
 

@@ -1,0 +1,24 @@
+// Rounds float matrices into block formats, or into codes with a scale for each group. docs/quantizers.md has the
+// method.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+#include "cpu/quantize/recipe.h"
+
+namespace gllm::cpu {
+
+bool can_quantize(FormatId format);
+
+// Both return -1, or the index of the first weight of the first block or group that cannot be held: it has a weight
+// that is not finite, or is too large. A null `isa` stands for portable code, which writes the same bytes.
+
+// Writes the format's own bytes. A row is a whole number of blocks.
+int64_t quantize(const Isa* isa, const FloatMatrix& weight, FormatId format, uint8_t* blocks, int threads);
+
+// Writes a byte for each weight, and a scale for each `group` weights of a row or what is left of it.
+int64_t quantize_groups(const Isa* isa, const FloatMatrix& weight, Element element, int64_t group, uint8_t* codes,
+                        float* scales, int threads);
+
+}  // namespace gllm::cpu

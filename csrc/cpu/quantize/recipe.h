@@ -1,0 +1,79 @@
+// What the quantizers' kernels are told. It is plain data, so that one copy of the kernels serves every format.
+#pragma once
+
+#include <cstdint>
+
+#include "gllm/codebooks.h"
+#include "gllm/operands.h"
+
+namespace gllm::cpu {
+
+// A contiguous [rows, columns] matrix of f32, f16 or bf16.
+struct FloatMatrix {
+  const void* data;
+  Real type;
+  int64_t rows;
+  int64_t columns;
+  const float* importance;  // of each column's squared error, finite and not negative; or null
+};
+
+enum class Element : uint8_t { int8, int4, int2, int1, e4m3, e5m2 };
+
+enum class Method : uint8_t {
+  // One pass, rounding as ggml does.
+  extreme,       // the weight furthest from zero takes the lowest code
+  span,          // the lowest and highest weights take the lowest and highest codes
+  bytes,         // the largest magnitude takes 127
+  summed_bytes,  // the extreme takes -127, and every 16 codes are summed
+  // Least squares.
+  signs,
+  scale,
+  scale_and_min,
+  sub_scales,
+  sub_scales_and_mins,
+  minifloat_scales,
+};
+
+// The values, in units of the scale, at which a search tries to place a group's extreme weight. A rung beyond the last
+// level clips that weight, which buys a finer step for the others.
+struct Ladder {
+  float first = 0;
+  float last = 0;
+  int rungs = 0;
+};
+
+struct Search {
+  Ladder ladders[2] = {};  // the extreme goes below zero, or above: a scale may have either sign
+  int polishes = 0;        // further rounds, each at the best scale so far
+};
+
+struct Recipe {
+  Method method = Method::extreme;
+  const Format* format = nullptr;  // or null, for bare codes
+  Element element = Element::int8;
+  int64_t block = 0;  // weights
+  int64_t group = 0;
+  Range values = {};
+  Range sub_scales = {};
+  Search search = {};
+  float limit = 0;  // on a weight's magnitude
+};
+
+inline constexpr int kMaxLanes = 16;
+inline constexpr int64_t kAllFit = INT64_MAX;
+
+// Up to kMaxLanes rows of a matrix.
+struct Band {
+  FloatMatrix weight;  // its importance is positive, and at most 1
+  int64_t first_row;
+  uint8_t* codes;  // the whole matrix's blocks, or bare codes
+  float* scales;   // of bare codes
+  void* scratch;   // three arrays of block + kMaxLanes vectors
+};
+
+struct Quantizers {
+  // Returns the index in the matrix of the first block that does not fit, or kAllFit.
+  int64_t (*quantize)(const Recipe&, const Band&);
+};
+
+}  // namespace gllm::cpu

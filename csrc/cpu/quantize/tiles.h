@@ -1,0 +1,70 @@
+// Moves between rows in memory and vectors that hold one row in each lane.
+#pragma once
+
+#include <utility>
+
+#include "cpu/kernels/reals.h"
+#include "cpu/quantize/recipe.h"
+
+namespace gllm::cpu::GLLM_ISA::rounding {
+
+static_assert(kMaxLanes % kLanes == 0);
+
+// Exchanges one bit of the vector's index with that bit of the lane's, for each bit in turn.
+template <int Bit = kLanes / 2>
+[[gnu::always_inline]] inline void transpose(Words (&square)[kLanes]) {
+  [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+    GLLM_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if ((i & Bit) != 0) continue;
+      const Words a = square[i], b = square[i + Bit];
+      square[i] = __builtin_shufflevector(a, b, ((Lane & Bit) != 0 ? kLanes + Lane - Bit : Lane)...);
+      square[i + Bit] = __builtin_shufflevector(a, b, ((Lane & Bit) != 0 ? kLanes + Lane : Lane + Bit)...);
+    }
+  }(std::make_integer_sequence<int, kLanes>());
+  if constexpr (Bit > 1) transpose<Bit / 2>(square);
+}
+
+// Spare lanes repeat the last row. `x` has room for `columns` rounded up to whole squares.
+inline void load_columns(const FloatMatrix& weight, int64_t first, int rows, int64_t columns, Floats* x) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    Words square[kLanes];
+    const auto load_square = [&](Real type, int64_t count) __attribute__((always_inline)) {
+      GLLM_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int64_t row = lane < rows ? lane : rows - 1;
+        square[lane] = as<Words>(load_reals(weight.data, type, first + row * weight.columns + column, count));
+      }
+      transpose(square);
+      GLLM_UNROLL
+      for (int i = 0; i < kLanes; ++i) x[column + i] = as<Floats>(square[i]);
+    };
+    if (columns - column < kLanes) {
+      load_square(weight.type, columns - column);
+    } else if (weight.type == Real::f32) {
+      load_square(Real::f32, kLanes);
+    } else {
+      load_square(weight.type == Real::f16 ? Real::f16 : Real::bf16, kLanes);
+    }
+  }
+}
+
+// Writes `bytes` of each lane to its row. Up to `room` bytes may be written: the next block overwrites the excess.
+inline void store_rows(const Words* words, int64_t bytes, int64_t room, int rows, int64_t pitch, uint8_t* out) {
+  constexpr int64_t kBytes = sizeof(Words);
+  for (int64_t at = 0; at < bytes; at += kBytes, words += kLanes) {
+    Words square[kLanes];
+    GLLM_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = words[i];
+    transpose(square);
+    for (int row = 0; row < rows; ++row) {
+      if (at + kBytes <= room) {
+        store(out + row * pitch + at, square[row]);
+      } else {
+        __builtin_memcpy(out + row * pitch + at, &square[row], room - at);
+      }
+    }
+  }
+}
+
+}  // namespace gllm::cpu::GLLM_ISA::rounding
