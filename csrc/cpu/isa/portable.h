@@ -1,12 +1,21 @@
 // No instruction set in particular: enough of avx2.h's operations for the quantizers, lane by lane.
 #pragma once
 
+#include <algorithm>
+
 #define GLLM_ISA portable
 #define GLLM_VECTOR_BYTES 16
 #include "cpu/isa/vector.h"
 #include "gllm/real.h"
 
 namespace gllm::cpu::portable {
+
+template <class Vector>
+inline Vector pinned(Vector x) {
+  return x;
+}
+
+inline int32_t reduce_max(Ints x) { return std::max({x[0], x[1], x[2], x[3]}); }
 
 inline Words widen_u8(const void* at) {
   const auto* bytes = static_cast<const uint8_t*>(at);

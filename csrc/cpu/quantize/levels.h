@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/reals.h"
-#include "cpu/quantize/recipe.h"
+#include "cpu/quantize/task.h"
 
 namespace gllm::cpu::GLLM_ISA::rounding {
 

@@ -18,6 +18,7 @@ struct Fields {
 
 template <class CodeOf>
 inline void write_codes(Group group, Words* codes, CodeOf code_of) {
+#pragma GCC unroll 4
   for (int64_t i = 0; i < group.size; ++i) codes[i] = as<Words>(code_of(group.x[i]));
 }
 
@@ -45,7 +46,7 @@ inline void round_to_span(Group block, int top, Fields& out) {
   });
 }
 
-inline void round_to_bytes(Group block, Floats largest, bool has_sum, Fields& out) {
+inline void round_to_bytes(Group block, Floats largest, Fields& out) {
   out.scale = largest / 127;
   Ints sum = {};
   write_codes(block, out.codes, [&sum, inverse = inverse_of(out.scale)](Floats x) {
@@ -53,7 +54,7 @@ inline void round_to_bytes(Group block, Floats largest, bool has_sum, Fields& ou
     sum += code;
     return code;
   });
-  if (has_sum) out.sum = to_float(sum) * out.scale;
+  out.sum = to_float(sum) * out.scale;
 }
 
 // The sums are left in sub_scales.
@@ -62,8 +63,9 @@ inline void round_to_summed_bytes(Group block, Fields& out) {
   out.scale = inverse_of(inverse);
   write_codes(block, out.codes, [=, levels = Uniform({-127, 127})](Floats x) { return levels.code(x * inverse); });
   for (int group = 0; group < kMaxGroups; ++group) {
-    out.sub_scales[group] = Words{};
-    for (int i = 0; i < 16; ++i) out.sub_scales[group] += out.codes[16 * group + i];
+    Words sum = {};
+    for (int i = 0; i < 16; ++i) sum += out.codes[16 * group + i];
+    out.sub_scales[group] = sum;
   }
 }
 

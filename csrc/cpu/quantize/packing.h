@@ -1,12 +1,12 @@
 // Lays fields out as a format's pieces say. With a block in each lane, a bit's position is the same in all of them, so
-// walking the description at run time costs a shift and an OR for a vector of values.
+// any layout costs a shift and an OR for a vector of values.
 #pragma once
+
+#include <utility>
 
 #include "cpu/quantize/methods.h"
 
 namespace gllm::cpu::GLLM_ISA::rounding {
-
-inline constexpr int kMaxBlockWords = 80;  // q8_k's 73, in whole squares
 
 // Gathers five base-3 digits into each of the first bytes, as a fraction of 256 that is rounded up.
 inline void fold_trits(Words* codes) {
@@ -28,56 +28,88 @@ inline void fold_trits(Words* codes) {
   for (int i = 0; i < kBytes; ++i) codes[i] = (sums[i] * 256 + 242) / 243;
 }
 
-// No value of a piece straddles two words. Each value loses the bits that are placed, ready for its next piece.
-inline void place(const Piece piece, Words* values, Words* words) {
-  const auto mask = static_cast<uint32_t>((uint64_t{1} << piece.bits) - 1);
-  const auto [inner, middle, outer] = piece.walk;
+// How many low bits of its values the earlier pieces have placed.
+consteval int bits_before(const Format& format, int index) {
+  const Piece& piece = format.pieces[index];
+  int bits = 0;
+  for (int i = 0; i < index; ++i) {
+    if (format.pieces[i].field == piece.field && format.pieces[i].covers(piece.first_value))
+      bits += format.pieces[i].bits;
+  }
+  return bits;
+}
+
+template <FormatId Id, int Index>
+inline void place(const Words* __restrict values, Words* __restrict words) {
+  constexpr Piece piece = kFormats[Id].pieces[Index];
+  constexpr Mode inner = piece.walk[0], middle = piece.walk[1], outer = piece.walk[2];
+  constexpr int skipped = bits_before(kFormats[Id], Index);
+  constexpr auto mask = static_cast<uint32_t>((uint64_t{1} << piece.bits) - 1);
+  // A word's worth of values meet in a register.
+  constexpr int run = inner.stride > 0 && inner.size * inner.stride % 32 == 0 ? 32 / inner.stride : 1;
+
   values += piece.first_value;
   for (int k = 0; k < outer.size; ++k) {
     for (int j = 0; j < middle.size; ++j) {
-      unsigned at = piece.start + k * outer.stride + j * middle.stride;
-      for (int i = 0; i < inner.size; ++i, ++values, at += inner.stride) {
-        words[at / 32] |= (*values & mask) << at % 32;
-        *values >>= piece.bits % 32;
+      for (int i = 0; i < inner.size; i += run, values += run) {
+        Words word = {};
+        GLLM_UNROLL
+        for (int n = 0; n < run; ++n) word |= (values[n] >> skipped & mask) << n * inner.stride;
+        const unsigned at = piece.start + k * outer.stride + j * middle.stride + i * inner.stride;
+        words[at / 32] |= word << at % 32;
+        if (at % 32 + (run - 1) * inner.stride + piece.bits > 32) words[at / 32 + 1] |= word >> (32 - at % 32);
       }
     }
   }
 }
 
-// Consumes the fields. Returns the lanes whose f16 fields are all finite.
-inline Ints pack(const Format& format, Fields& fields, Words* words) {
-  const Real real = format.meaning.real;
-  Words scale = real == Real::f16 ? f16_bits(fields.scale) : as<Words>(fields.scale);
-  if (real == Real::e8m0) scale = fields.sub_scales[0];
-  Words min = f16_bits(fields.min), spare[2 * kMaxGroups];
-  spare[0] = f16_bits(fields.sum);
-  const auto is_finite = [](Words half) { return (half & 0x7c00) != 0x7c00; };
-  const Ints fits = real == Real::f16 ? is_finite(scale) & is_finite(min) & is_finite(spare[0]) : ~Ints{};
+// Returns the lanes whose f16 fields are all finite.
+template <FormatId Id>
+Ints pack(Fields& fields, Words* words) {
+  constexpr Encoding E = kEncoding<Id>;
+  Ints fits = ~Ints{};
+  const auto narrow = [&fits](Floats x) {
+    const Words bits = f16_bits(x);
+    fits &= (bits & 0x7c00) != 0x7c00;
+    return bits;
+  };
 
-  if (real == Real::f32) {  // q8_k's sums, byte by byte
+  Words scale, min, spare[2 * kMaxGroups];
+  if constexpr (E.real == Real::f16) scale = narrow(fields.scale);
+  if constexpr (E.real == Real::f32) scale = as<Words>(fields.scale);
+  if constexpr (E.real == Real::e8m0) scale = fields.sub_scales[0];
+  if constexpr (E.has(Field::min)) min = narrow(fields.min);
+  if constexpr (E[Field::spare].count == 1) spare[0] = narrow(fields.sum);
+  if constexpr (E[Field::spare].count > 1) {  // q8_k's sums, byte by byte
     for (int i = 0; i < 2 * kMaxGroups; ++i) spare[i] = fields.sub_scales[i / 2] >> i % 2 * 8;
   }
-  if (format.meaning.code == Code::trits) fold_trits(fields.codes);
+  if constexpr (E.code == Code::trits) fold_trits(fields.codes);
 
-  for (int i = 0; 4 * i < format.block_bytes; ++i) words[i] = Words{};
-  for (const Piece& piece : format.pieces) {
-    if (piece.bits == 0) break;
-    Words* values = piece.field == Field::code        ? fields.codes
-                    : piece.field == Field::sub_scale ? fields.sub_scales
-                    : piece.field == Field::sub_min   ? fields.sub_mins
-                    : piece.field == Field::scale     ? &scale
-                    : piece.field == Field::min       ? &min
-                                                      : spare;
-    place(piece, values, words);
-  }
+  GLLM_UNROLL
+  for (int i = 0; 4 * i < kFormats[Id].block_bytes; ++i) words[i] = pinned(Words{});  // memset starts too slowly
+  const auto place_piece = [&]<int Index>(std::integral_constant<int, Index> /*index*/) {
+    constexpr Piece piece = kFormats[Id].pieces[Index];
+    if constexpr (piece.bits > 0) {
+      place<Id, Index>(piece.field == Field::code        ? fields.codes
+                       : piece.field == Field::sub_scale ? fields.sub_scales
+                       : piece.field == Field::sub_min   ? fields.sub_mins
+                       : piece.field == Field::scale     ? &scale
+                       : piece.field == Field::min       ? &min
+                                                         : spare,
+                       words);
+    }
+  };
+  [&]<int... Index>(std::integer_sequence<int, Index...>) {
+    (place_piece(std::integral_constant<int, Index>()), ...);
+  }(std::make_integer_sequence<int, Format::kMaxPieces>());
   return fits;
 }
 
-// Bare codes, four to a word, in place.
-inline void pack_bytes(Words* codes, int64_t count) {
+// Bare codes, four to a word.
+inline void pack_bytes(const Words* codes, int64_t count, Words* words) {
   for (int64_t i = 0; 4 * i < count; ++i) {
     const Words* four = codes + 4 * i;
-    codes[i] = (four[0] & 0xff) | (four[1] & 0xff) << 8 | (four[2] & 0xff) << 16 | four[3] << 24;
+    words[i] = (four[0] & 0xff) | (four[1] & 0xff) << 8 | (four[2] & 0xff) << 16 | four[3] << 24;
   }
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cpu/isa.h"
-#include "cpu/quantize/recipe.h"
+#include "cpu/quantize/task.h"
 
 namespace gllm::cpu {
 

@@ -21,6 +21,7 @@ struct Group {
 inline Floats extreme_of(Group group) {
   Floats extreme = group.x[0];
   Ints largest = as<Ints>(abs(extreme));
+#pragma GCC unroll 4
   for (int64_t i = 1; i < group.size; ++i) {
     const auto magnitude = as<Ints>(abs(group.x[i]));
     extreme = magnitude > largest ? group.x[i] : extreme;
@@ -29,7 +30,6 @@ inline Floats extreme_of(Group group) {
   return extreme;
 }
 
-// NaN, if there is one.
 inline Floats largest_magnitude(Group group) {
   Ints largest = {};
   for (int64_t i = 0; i < group.size; ++i) largest = max(as<Ints>(abs(group.x[i])), largest);
@@ -42,6 +42,7 @@ struct Span {
 
 inline Span span_of(Group group) {
   Span span{group.x[0], group.x[0]};
+#pragma GCC unroll 4
   for (int64_t i = 1; i < group.size; ++i) span = {min(group.x[i], span.low), max(span.high, group.x[i])};
   return span;
 }

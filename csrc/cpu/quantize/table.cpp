@@ -1,24 +1,25 @@
 // Walks a band of rows block by block, with a row in each lane. The build compiles this file once for each ISA header.
 #include "cpu/quantize/packing.h"
+#include "cpu/quantize/recipes.h"
 #include "cpu/quantize/tiles.h"
 
 namespace gllm::cpu::GLLM_ISA {
 namespace rounding {
 namespace {
 
-void round_block(const Recipe& recipe, Group block, Floats largest, Fields& out) {
+template <Method M>
+[[gnu::flatten]] inline void round_once(const Recipe& recipe, Group block, Floats largest, Fields& out) {
+  if constexpr (M == Method::extreme) round_to_extreme(block, recipe.values, out);
+  if constexpr (M == Method::span) round_to_span(block, recipe.values.high, out);
+  if constexpr (M == Method::bytes) round_to_bytes(block, largest, out);
+  if constexpr (M == Method::summed_bytes) round_to_summed_bytes(block, out);
+}
+
+[[gnu::noinline]] void search(const Recipe& recipe, Group block, Fields& out) {
   const Meaning& meaning = recipe.format->meaning;
   const bool is_iq4 = meaning.codebook == Codebook::iq4;
   const Uniform uniform(recipe.values, meaning.zero);
   switch (recipe.method) {
-    case Method::extreme:
-      return round_to_extreme(block, recipe.values, out);
-    case Method::span:
-      return round_to_span(block, recipe.values.high, out);
-    case Method::bytes:
-      return round_to_bytes(block, largest, recipe.format->pieces[1].field == Field::spare, out);
-    case Method::summed_bytes:
-      return round_to_summed_bytes(block, out);
     case Method::signs:
       return keep_signs(block, 0, out);
     case Method::scale:
@@ -31,6 +32,8 @@ void round_block(const Recipe& recipe, Group block, Floats largest, Fields& out)
       return search_sub_scales_and_mins(block, recipe, out);
     case Method::minifloat_scales:
       return search_minifloat_scales(block, recipe, out);
+    default:
+      return;
   }
 }
 
@@ -50,63 +53,94 @@ void round_group(const Recipe& recipe, Group group, Floats largest, Fields& out)
   }
 }
 
-int64_t quantize_rows(const Recipe& recipe, const Band& band, int64_t first_row, int rows) {
+// Rounds one block in each lane, and leaves its bytes in `words`. Returns the lanes whose scales fit.
+using Encoder = Ints (*)(const Recipe&, Group, Floats largest, Fields&, Words* words);
+
+template <FormatId Id>
+Ints encode_block(const Recipe& recipe, Group block, Floats largest, Fields& fields, Words* words) {
+  static constexpr Recipe kUnweighted = block_recipe(Id, false);
+  block.size = kUnweighted.block;
+  // A single pass is short enough to gain from knowing its format.
+  if (constexpr bool has_one_pass = is_one_pass(kUnweighted.method);
+      has_one_pass && recipe.method == kUnweighted.method) {
+    round_once<kUnweighted.method>(kUnweighted, block, largest, fields);
+  } else {
+    search(recipe, block, fields);
+  }
+  return pack<Id>(fields, words);
+}
+
+Ints encode_group(const Recipe& recipe, Group group, Floats largest, Fields& fields, Words* words) {
+  round_group(recipe, group, largest, fields);
+  pack_bytes(fields.codes, group.size, words);
+  return ~Ints{};
+}
+
+[[gnu::noinline]] int64_t quantize_rows(Encoder encode, const Recipe& recipe, const Band& band, int64_t first_row,
+                                        int rows) {
   const FloatMatrix& weight = band.weight;
   const int64_t blocks = (weight.columns + recipe.block - 1) / recipe.block;
   const int64_t block_bytes = recipe.format != nullptr ? recipe.format->block_bytes : recipe.block;
   const int64_t pitch = recipe.format != nullptr ? blocks * block_bytes : weight.columns;
 
-  auto* x = static_cast<Floats*>(band.scratch);
-  Floats* importance = x + recipe.block + kMaxLanes;
-  for (int64_t i = 0; i < recipe.block; ++i) importance[i] = splat(1.0f);
+  const int64_t length = recipe.block + kMaxLanes;
+  auto *x = static_cast<Floats*>(band.scratch), *importance = x + length;
+  auto* words = static_cast<Words*>(band.scratch) + 2 * length;
   Fields fields{};
-  fields.codes = reinterpret_cast<Words*>(importance + recipe.block + kMaxLanes);
-  Words words[kMaxBlockWords] = {};
+  fields.codes = words + length;
+  for (int64_t i = 0; i < recipe.block; ++i) importance[i] = splat(1.0f);
 
   int64_t first_bad = kAllFit;
   for (int64_t index = 0; index < blocks; ++index) {
     const int64_t column = index * recipe.block, first = first_row * weight.columns + column;
-    const Group block{x, importance, index + 1 < blocks ? recipe.block : weight.columns - column};
-    load_columns(weight, first, rows, block.size, x);
+    const Group block{x, importance, min(recipe.block, weight.columns - column)};
+    const Floats largest = load_columns(weight, first, rows, block.size, x);
     if (weight.importance != nullptr) {
       for (int64_t i = 0; i < block.size; ++i) importance[i] = splat(weight.importance[column + i]);
     }
 
     // A lane that does not fit is rounded like the others: no value steers a branch or an address.
-    const Floats largest = largest_magnitude(block);
-    Ints fits = largest <= recipe.limit;
-    uint8_t* out = band.codes + first_row * pitch + index * block_bytes;
-    const int64_t room = pitch - index * block_bytes;
-    if (recipe.format != nullptr) {
-      round_block(recipe, block, largest, fields);
-      fits &= pack(*recipe.format, fields, words);
-      store_rows(words, block_bytes, room, rows, pitch, out);
-    } else {
-      round_group(recipe, block, largest, fields);
-      pack_bytes(fields.codes, block.size);
-      store_rows(fields.codes, block.size, room, rows, pitch, out);
+    const Ints fits = encode(recipe, block, largest, fields, words) & (largest <= recipe.limit);
+    const int64_t at = index * block_bytes, room = pitch - at;
+    store_rows(words, min(block_bytes, room), room, rows, pitch, band.codes + first_row * pitch + at);
+    if (band.scales != nullptr) {
       for (int row = 0; row < rows; ++row) band.scales[(first_row + row) * blocks + index] = fields.scale[row];
     }
-    for (int row = 0; row < rows; ++row) {
-      if (fits[row] == 0) first_bad = min(first_bad, first + row * weight.columns);
+    if (reduce_max(fits) == 0) [[unlikely]] {  // true is -1
+      int row = 0;
+      while (fits[row] != 0) ++row;
+      first_bad = min(first_bad, first + row * weight.columns);
     }
   }
   return first_bad;
 }
 
+template <Encoder Encode>
 int64_t quantize_band(const Recipe& recipe, const Band& band) {
   const int64_t end = min(band.first_row + kMaxLanes, band.weight.rows);
   for (int64_t row = band.first_row; row < end; row += kLanes) {
-    const int64_t bad = quantize_rows(recipe, band, row, static_cast<int>(min<int64_t>(end - row, kLanes)));
+    const int64_t bad = quantize_rows(Encode, recipe, band, row, static_cast<int>(min<int64_t>(end - row, kLanes)));
     if (bad != kAllFit) return bad;
   }
   return kAllFit;
+}
+
+template <FormatId Id>
+constexpr Quantizer block_quantizer() {
+  if constexpr (is_writable(Id) && kFormats[Id].meaning.code != Code::real) return quantize_band<encode_block<Id>>;
+  return nullptr;
+}
+
+template <FormatId... Id>
+constexpr Quantizers make_quantizers(std::integer_sequence<FormatId, Id...> /*formats*/) noexcept {
+  return {quantize_band<encode_group>, {block_quantizer<Id>()...}};
 }
 
 }  // namespace
 }  // namespace rounding
 
 extern const Quantizers kQuantizers;
-constinit const Quantizers kQuantizers = {rounding::quantize_band};
+constinit const Quantizers kQuantizers =
+    rounding::make_quantizers(std::make_integer_sequence<FormatId, kFormatCount>());
 
 }  // namespace gllm::cpu::GLLM_ISA

@@ -3,8 +3,7 @@
 
 #include <utility>
 
-#include "cpu/kernels/reals.h"
-#include "cpu/quantize/recipe.h"
+#include "cpu/quantize/levels.h"
 
 namespace gllm::cpu::GLLM_ISA::rounding {
 
@@ -25,8 +24,10 @@ template <int Bit = kLanes / 2>
   if constexpr (Bit > 1) transpose<Bit / 2>(square);
 }
 
-// Spare lanes repeat the last row. `x` has room for `columns` rounded up to whole squares.
-inline void load_columns(const FloatMatrix& weight, int64_t first, int rows, int64_t columns, Floats* x) {
+// Spare lanes repeat the last row. `x` has room for `columns` rounded up to whole squares. Returns each
+// lane's largest magnitude, or NaN if it has one.
+inline Floats load_columns(const FloatMatrix weight, int64_t first, int rows, int64_t columns, Floats* x) {
+  Ints largest = {};
   for (int64_t column = 0; column < columns; column += kLanes) {
     Words square[kLanes];
     const auto load_square = [&](Real type, int64_t count) __attribute__((always_inline)) {
@@ -37,7 +38,10 @@ inline void load_columns(const FloatMatrix& weight, int64_t first, int rows, int
       }
       transpose(square);
       GLLM_UNROLL
-      for (int i = 0; i < kLanes; ++i) x[column + i] = as<Floats>(square[i]);
+      for (int i = 0; i < kLanes; ++i) {
+        x[column + i] = as<Floats>(square[i]);
+        largest = max(largest, as<Ints>(square[i] & 0x7fffffff));
+      }
     };
     if (columns - column < kLanes) {
       load_square(weight.type, columns - column);
@@ -47,6 +51,7 @@ inline void load_columns(const FloatMatrix& weight, int64_t first, int rows, int
       load_square(weight.type == Real::f16 ? Real::f16 : Real::bf16, kLanes);
     }
   }
+  return as<Floats>(largest);
 }
 
 // Writes `bytes` of each lane to its row. Up to `room` bytes may be written: the next block overwrites the excess.

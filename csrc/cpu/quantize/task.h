@@ -1,4 +1,4 @@
-// What the quantizers' kernels are told. It is plain data, so that one copy of the kernels serves every format.
+// What the quantizers' kernels are told. It is plain data, so that one copy of the searches serves every format.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +34,8 @@ enum class Method : uint8_t {
   minifloat_scales,
 };
 
+constexpr bool is_one_pass(Method method) { return method < Method::signs; }
+
 // The values, in units of the scale, at which a search tries to place a group's extreme weight. A rung beyond the last
 // level clips that weight, which buys a finer step for the others.
 struct Ladder {
@@ -68,12 +70,15 @@ struct Band {
   int64_t first_row;
   uint8_t* codes;  // the whole matrix's blocks, or bare codes
   float* scales;   // of bare codes
-  void* scratch;   // three arrays of block + kMaxLanes vectors
+  void* scratch;   // four arrays of block + kMaxLanes vectors
 };
 
+// Returns the index in the matrix of the first block that does not fit, or kAllFit.
+using Quantizer = int64_t (*)(const Recipe&, const Band&);
+
 struct Quantizers {
-  // Returns the index in the matrix of the first block that does not fit, or kAllFit.
-  int64_t (*quantize)(const Recipe&, const Band&);
+  Quantizer groups;
+  Quantizer blocks[kFormatCount];
 };
 
 }  // namespace gllm::cpu
