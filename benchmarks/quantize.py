@@ -17,7 +17,7 @@ Sample = tuple[Tensor, Tensor]  # some rows of a matrix, and its columns' import
 
 
 def collect(model_name: str, text: Path, tokens: int, rows: int) -> list[Sample]:
-    """Every matrix of the first, middle and last layers. Importance is the mean square of its input, as in an imatrix."""
+    """Each matrix of the first, middle and last layers. Importance is its input's mean square, as in an imatrix."""
     from transformers import AutoModel, AutoTokenizer
 
     model, samples = AutoModel.from_pretrained(model_name, dtype=torch.float32), []
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "README.md", help="for importance")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rows", type=int, default=64, help="of each matrix, evenly spaced")
+    parser.add_argument("--rows", type=int, default=256, help="of each matrix, evenly spaced")
     parser.add_argument("--samples", type=Path, help="a file that keeps the rows and their importance between runs")
     parser.add_argument("--formats", nargs="+", default=formats, choices=formats)
     parser.add_argument("--rounds", type=int, default=3)

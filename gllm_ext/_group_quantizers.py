@@ -35,7 +35,7 @@ def on_cpu(importance: Tensor | None) -> Tensor | None:
 def quantize_groups(
     weight: Tensor, format: str, group_size: int, importance: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The `[rows, columns]` codes and `[rows, groups]` f32 scales of a CPU matrix: a weight is its scale times its code.
+    """A CPU matrix's `[rows, columns]` codes and `[rows, groups]` f32 scales: a weight is its scale times its code.
 
     A row's last group may be short. int4's and int2's scales may be negative. int8 and FP8 ignore `importance`.
     """

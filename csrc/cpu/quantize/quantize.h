@@ -1,5 +1,4 @@
-// Rounds float matrices into block formats, or into codes with a scale for each group. docs/quantizers.md has the
-// method.
+// Rounds float matrices into block formats, or into codes with a scale for each group. See docs/quantizers.md.
 #pragma once
 
 #include <cstdint>

@@ -19,13 +19,13 @@ inline constexpr float kF16ScaleLimit = 0x1p40f;
 inline constexpr float kF32ScaleLimit = 0x1p126f;
 inline constexpr float kNvfp4Limit = 448 * 6;
 
-// Tuned on SmolLM2-1.7B's matrices: longer ladders gain a fraction of a percent.
+// Each rung costs a pass over the weights. These are enough to beat ggml's error at twice its speed or more.
 constexpr Search search_for(Range values) {
   switch (values.high - values.low + 1) {
     case 3:
-      return {{{}, {2, 4.5f, 3}}, 2};
+      return {{{}, {2.3f, 3.4f, 2}}, 2};
     case 4:
-      return {{{-1.8f, -3.4f, 3}, {2.6f, 3.4f, 2}}, 1};
+      return {{{-2.0f, -2.9f, 2}, {2.6f, 3.4f, 2}}, 1};
     case 8:
       return {{{-3.3f, -4.9f, 9}, {2.9f, 3.7f, 3}}, 1};
     case 16:

@@ -91,6 +91,7 @@ inline Fit fit_scale(Group group, const Levels levels, Range range, const Search
   const auto attempt = [&](Floats rung) {
     const Floats inverse = inverse_of(extreme / rung);
     Floats qq = {}, qt = {};
+#pragma GCC unroll 4
     for (int64_t i = 0; i < group.size; ++i) {
       const Floats t = group.x[i] * inverse, q = levels.nearest(t), weighted = group.importance[i] * q;
       qq += weighted * q;
