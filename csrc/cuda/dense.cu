@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1)
   const BlockShare own(call, routing, kRows);
   if (own.is_idle) return;
   const int64_t first_row = int64_t{own.row_block} * kRows;
-  const int tokens = own.tokens;
+  const int tokens = call.tokens;
   float sums[kMaxGemvTokens][kRows] = {};
   for (int64_t column = threadIdx.x * kCount; column < pitch; column += blockDim.x * kCount) {
     Elements<Type, kCount> stored[kRows];
@@ -104,10 +104,12 @@ constexpr auto kKernels = for_all_formats([](auto id) -> Kernels {
 }  // namespace
 
 void dense_gemv(const Linear& call, const Routing& routing, const Queue& queue) {
-  const auto [rows, warps, shared_bytes] = gemv_shape(call, queue.sm_count());
+  const int64_t runs = routing.runs(call.tokens);
+  Linear run = call;
+  run.tokens /= runs;
+  const auto [rows, warps, shared_bytes] = gemv_shape(run, queue.sm_count());
   queue.launch(kKernels[call.weight.format].gemv,
-               {routing.runs(call.tokens) * ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes}, call,
-               routing);
+               {runs * ceil_div(call.weight.rows, rows), warps * kLanes, shared_bytes}, run, routing);
 }
 
 void decode_dense_rows(const DecodeRows& call, const Queue& queue) {

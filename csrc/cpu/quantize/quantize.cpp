@@ -1,0 +1,92 @@
+// Shares a matrix's rows among threads.
+#include "cpu/quantize/quantize.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "cpu/quantize/recipes.h"
+#include "cpu/threads.h"
+#include "gllm/real.h"
+
+namespace gllm::cpu {
+
+namespace portable {
+extern const Quantizers kQuantizers;
+}
+
+namespace {
+
+const Quantizers& quantizers_of(const Isa* isa) { return isa != nullptr ? *isa->quantizers : portable::kQuantizers; }
+
+// Only ratios matter. The floor lets a group whose columns all have no importance be rounded as if they had the same.
+std::vector<float> normalized(const float* importance, int64_t columns) {
+  constexpr float kFloor = 0x1p-40f;
+  const float largest = *std::max_element(importance, importance + columns);
+  std::vector<float> result(columns, 1);
+  if (largest == 0) return result;
+  for (int64_t column = 0; column < columns; ++column) result[column] = std::max(importance[column] / largest, kFloor);
+  return result;
+}
+
+int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8_t* codes, float* scales, int threads) {
+  struct alignas(kCacheLine) Vector {
+    float lanes[kMaxLanes];
+  };
+  std::vector<float> importance;
+  if (is_one_pass(recipe.method)) weight.importance = nullptr;
+  if (weight.importance != nullptr) {
+    importance = normalized(weight.importance, weight.columns);
+    weight.importance = importance.data();
+  }
+  threads = static_cast<int>(
+      std::min<int64_t>(threads_for(weight.rows * weight.columns, threads), ceil_div(weight.rows, kMaxLanes)));
+  const int64_t share = 4 * (recipe.block + kMaxLanes);
+  std::vector<Vector> scratch(threads * share);
+
+  int64_t first_bad = kAllFit;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(min : first_bad)
+  for (int64_t row = 0; row < weight.rows; row += kMaxLanes) {
+    const Band band{weight, row, codes, scales, &scratch[omp_get_thread_num() * share]};
+    first_bad = std::min(first_bad, quantizer(recipe, band));
+  }
+  return first_bad == kAllFit ? -1 : first_bad;
+}
+
+template <Real Type>
+int64_t convert(const FloatMatrix& weight, uint8_t* elements, int threads) {
+  const int64_t count = weight.rows * weight.columns;
+  int64_t first_bad = kAllFit;
+#pragma omp parallel for num_threads(threads_for(count, threads)) schedule(static) reduction(min : first_bad)
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = to_real(Type, load_real(weight.data, weight.type, i));
+    std::memcpy(elements + i * size_of(Type), &bits, size_of(Type));
+    if (!std::isfinite(from_real(Type, bits))) first_bad = std::min(first_bad, i);
+  }
+  return first_bad == kAllFit ? -1 : first_bad;
+}
+
+}  // namespace
+
+bool can_quantize(FormatId format) { return is_writable(format); }
+
+int64_t quantize(const Isa* isa, const FloatMatrix& weight, FormatId format, uint8_t* blocks, int threads) {
+  if (weight.rows == 0 || weight.columns == 0) return -1;
+  if (const Meaning& meaning = kFormats[format].meaning; meaning.code == Code::real) {
+    if (meaning.real == Real::f32) return convert<Real::f32>(weight, blocks, threads);
+    return (meaning.real == Real::f16 ? convert<Real::f16> : convert<Real::bf16>)(weight, blocks, threads);
+  }
+  return run(quantizers_of(isa).blocks[format], block_recipe(format, weight.importance != nullptr), weight, blocks,
+             nullptr, threads);
+}
+
+int64_t quantize_groups(const Isa* isa, const FloatMatrix& weight, Element element, int64_t group, uint8_t* codes,
+                        float* scales, int threads) {
+  if (weight.rows == 0 || weight.columns == 0) return -1;
+  return run(quantizers_of(isa).groups, group_recipe(element, std::min(group, weight.columns)), weight, codes, scales,
+             threads);
+}
+
+}  // namespace gllm::cpu
