@@ -1,13 +1,21 @@
 """Rounds float weights into a format."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from gllm_ext import _library
 from gllm_ext._devices import check_device
-from gllm_ext._formats import writable_format_info
-from gllm_ext._group_quantizers import check_importance
+from gllm_ext._formats import GROUPED_FORMATS, writable_format_info
+from gllm_ext._group_quantizers import check_importance, quantize_groups
 from gllm_ext._options import check_dtype
+from gllm_ext._parts.floats import split_nvfp4
 from gllm_ext._tensor import QuantizedTensor
+
+_USUAL_GROUP = 128
+_LARGEST_NVFP4 = 6 * 448
+_SMALLEST_TYPICAL_NVFP4 = 2**-4  # A group's largest is about three times that, and its scale a sixth of this.
 
 
 def quantize(
@@ -15,7 +23,8 @@ def quantize(
 ) -> QuantizedTensor:
     """Packs a `[..., out_features, in_features]` weight, which keeps its dtype as the one that it computes in.
 
-    Every format fixes its own `group_size`. `importance`, f32 `[in_features]`, weighs each column's squared error.
+    Plain integers and FP8 take any `group_size`: 128 by default, and -1 for whole rows. Other formats fix their own.
+    `importance`, f32 `[in_features]`, weighs each column's squared error.
     """
     info = writable_format_info(format)
     if isinstance(weight, QuantizedTensor):
@@ -27,11 +36,47 @@ def quantize(
         check_device(weight.device)
     if weight.dim() < 2:
         raise ValueError(f"weight must be [..., out_features, in_features], not {list(weight.shape)}")
+    check_importance(importance, weight.shape[-1])
+    if info.name in GROUPED_FORMATS:
+        return _quantize_in_groups(weight.detach(), info.name, group_size, importance)
     if group_size not in (None, info.group_size):
         raise ValueError(f"{info.name} has groups of {info.group_size}, not {group_size}")
-    check_importance(importance, weight.shape[-1])
 
-    blocks = _library.quantize(
-        weight.detach().flatten(0, -2), info.name, None if importance is None else importance.detach()
-    )
-    return QuantizedTensor.from_blocks(blocks.view(*weight.shape[:-1], blocks.shape[-1]), info.name, dtype=weight.dtype)
+    matrix = weight.detach().flatten(0, -2)
+    global_scale = _global_scale(matrix) if info.name == "nvfp4" else 1.0
+    matrix = matrix if global_scale == 1 else matrix.float() / global_scale
+    blocks = _library.quantize(matrix, info.name, None if importance is None else importance.detach())
+    blocks = blocks.view(*weight.shape[:-1], blocks.shape[-1])
+    if global_scale == 1:
+        return QuantizedTensor.from_blocks(blocks, info.name, dtype=weight.dtype)
+    parts = split_nvfp4(blocks) | {"global_scale": torch.full(weight.shape[:-2], global_scale, dtype=torch.float32)}
+    return QuantizedTensor.from_parts(info.name, weight.shape, dtype=weight.dtype, **parts)
+
+
+def _quantize_in_groups(
+    weight: Tensor, format: str, group_size: int | None, importance: Tensor | None
+) -> QuantizedTensor:
+    if weight.is_meta:
+        raise ValueError(f"a weight on the meta device cannot be quantized to {format}")
+    size = _USUAL_GROUP if group_size is None else weight.shape[-1] if group_size == -1 else group_size
+    codes, scales = quantize_groups(weight.flatten(0, -2).cpu(), format, size, importance)
+    columns, scales = weight.shape[-1], scales.view(*weight.shape[:-1], scales.shape[-1])
+    is_normal = (scales.abs() >= 2**-14) & (scales.abs() < 2**15) | (scales == 0)
+    if format == "int1" and is_normal.all():  # which halves the bytes that carry it
+        scales = scales.half()
+    group_shape = None if columns % size == 0 else torch.tensor([1, min(size, columns)])
+    parts = {"codes": codes.view(weight.shape).to(weight.device), "scales": scales, "group_shape": group_shape}
+    return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, **parts)
+
+
+def _global_scale(matrix: Tensor) -> float:
+    """A power of two that brings NVFP4's scales into E4M3's normal range, or 1 if they are there already."""
+    if matrix.is_meta or not matrix.numel():
+        return 1.0
+    largest = float(torch.stack(matrix.aminmax()).abs().max())
+    if not 2.0**-100 < largest < math.inf:
+        return 1.0
+    typical = float(matrix[:: max(1, len(matrix) // 64)].float().abs().mean())
+    if largest <= _LARGEST_NVFP4 and typical >= _SMALLEST_TYPICAL_NVFP4:
+        return 1.0
+    return 2.0 ** math.ceil(math.log2(2 * largest / _LARGEST_NVFP4))

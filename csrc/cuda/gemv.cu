@@ -221,7 +221,7 @@ __global__ void __maxnreg__((gemv_registers(gemv_warps_per_sm(Id, Type, 1), kIsV
 // A record is decoded once and held for all the tokens, while the next is on its way. The totals stay in shared memory,
 // so that one kernel serves any number of tokens, of any type.
 template <FormatId Id>
-__global__ void __launch_bounds__(kMaxGemvWarps* kLanes)
+__global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1)
     few_tokens_kernel(const __grid_constant__ Linear call, const uint32_t records, const Routing routing) {
   const BlockShare own(call, routing, kTileRows);
   if (own.is_idle) return;

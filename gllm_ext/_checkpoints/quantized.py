@@ -24,15 +24,17 @@ _UNUSED = {
 _FP8 = {"f8_e4m3": "fp8_e4m3", "f8_e5m2": "fp8_e5m2"}
 
 
-def gather_weights(tensors: Mapping[str, StoredTensor], scheme: Scheme | None) -> dict[str, Stored]:
+def gather_weights(tensors: Mapping[str, Stored], scheme: Scheme | None) -> dict[str, Stored]:
     """Whatever belongs to no weight is left in place, to be reported."""
+    gathered: dict[str, Stored] = {}
     layers: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in tensors.items():
         module, _, attribute = name.rpartition(".")
-        if scheme is None or attribute not in _UNUSED:
+        if not isinstance(tensor, StoredTensor):
+            gathered[name] = tensor
+        elif scheme is None or attribute not in _UNUSED:
             layers.setdefault(module, {})[attribute] = tensor
 
-    gathered: dict[str, Stored] = {}
     for module, own in layers.items():
         if (weight := _Layer(module, own, scheme).take_weight()) is not None:
             if "weight" in own:
@@ -127,10 +129,14 @@ class _Layer:
         if (columns := int(stored_shape.read()[1])) < 1:
             raise self._error(f"has a weight_shape with {columns} columns")
         fitting = [bits for bits in (2, 4, 8) if -(-columns * bits // 32) == words]
-        bits = self._check_width(max(fitting, key=self._scheme.widths.__contains__, default=32 * words / columns), (2, 4, 8))
+        bits = self._check_width(
+            max(fitting, key=self._scheme.widths.__contains__, default=32 * words / columns), (2, 4, 8)
+        )
         group_shape = self._group_shape((rows, columns), self._own.get("weight_scale", stored_shape).shape)
 
-        def translate(codes: Tensor, scales: Tensor, zeros: Tensor | None = None, g_idx: Tensor | None = None) -> _Parts:
+        def translate(
+            codes: Tensor, scales: Tensor, zeros: Tensor | None = None, g_idx: Tensor | None = None
+        ) -> _Parts:
             if zeros is not None and zeros.dtype == torch.int32 and zeros.dim() == 2:  # packed down the rows
                 zeros = streams.unpack(streams.as_bytes(zeros.T), bits, rows).T.short() - (1 << bits - 1)
             return {
@@ -141,7 +147,12 @@ class _Layer:
                 "group_shape": group_shape,
             }
 
-        names = {"codes": "weight_packed", "scales": "weight_scale", "zeros": "weight_zero_point", "g_idx": "weight_g_idx"}
+        names = {
+            "codes": "weight_packed",
+            "scales": "weight_scale",
+            "zeros": "weight_zero_point",
+            "g_idx": "weight_g_idx",
+        }
         return self._weight(f"int{bits}", (rows, columns), translate, "zeros", "g_idx", **names)
 
     def _bytes(self) -> StoredParts:
@@ -160,7 +171,9 @@ class _Layer:
             return {"codes": codes, "scales": scales, "zeros": zeros, "group_shape": group_shape}
 
         optional = ["zeros"] if self._scheme.method else ["zeros", "scales"]  # A plain cast to FP8 has no scheme.
-        return self._weight(format, shape, translate, *optional, codes="weight", scales=scales, zeros="weight_zero_point")
+        return self._weight(
+            format, shape, translate, *optional, codes="weight", scales=scales, zeros="weight_zero_point"
+        )
 
     def _fp4(self, codes: str) -> StoredParts:
         (rows, pairs), (_, groups) = self._matrix(codes), self._matrix("weight_scale")
@@ -197,4 +210,6 @@ class _Layer:
         sparse = {"outlier_starts": "rows", "outlier_columns": "cols", "outlier_values": "vals"}
         sparse |= {name: name for name in ("full_rows", "full_row_indices")}
         shape = rows, 32 * words // bits
-        return self._weight(f"squeeze{bits}", shape, translate, *sparse, qweight="qweight", tables="lookup_table", **sparse)
+        return self._weight(
+            f"squeeze{bits}", shape, translate, *sparse, qweight="qweight", tables="lookup_table", **sparse
+        )

@@ -39,13 +39,26 @@ class Scheme:
     widths: tuple[int, ...] = ()  # in bits, that the configuration names
     group_shapes: tuple[tuple[int, int], ...] = ()  # the same, in rows and columns
 
+    @property
+    def may_be_dense(self) -> bool:
+        """These tools can also quantize only the cache."""
+        return self.method in ("compressed-tensors", "modelopt")
+
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
     """`config` is config.json, whose settings win over those of the other files."""
-    sources = [(folder / name, parse_json_object((folder / name).read_bytes(), folder / name)) for name in FILES if (folder / name).is_file()]
+    sources = [
+        (folder / name, parse_json_object((folder / name).read_bytes(), folder / name))
+        for name in FILES
+        if (folder / name).is_file()
+    ]
     text_config = config.get("text_config")
     for holder in (text_config if isinstance(text_config, dict) else {}, config):
-        sources += [(folder / "config.json", holder[key]) for key in ("compression_config", "quantization_config") if holder.get(key)]
+        sources += [
+            (folder / "config.json", holder[key])
+            for key in ("compression_config", "quantization_config")
+            if holder.get(key)
+        ]
     if not sources:
         return None
 
@@ -61,7 +74,9 @@ def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
         own = {_SYNONYMS.get(key, key): own[key] for key in sorted(own, key=_SYNONYMS.__contains__)}
         for key in ("quant_method", "format", "bits"):
             if key in own and key in settings and str(own[key]) != str(settings[key]):
-                raise FormatError(f"{folder}: its configuration files disagree on {key}: {settings[key]!r} and {own[key]!r}")
+                raise FormatError(
+                    f"{folder}: its configuration files disagree on {key}: {settings[key]!r} and {own[key]!r}"
+                )
         settings |= own
     implied = next((method for key, method in _SIGNATURES.items() if key in spellings), None)
     return _scheme(path, settings.get("quant_method", implied), settings)
@@ -76,7 +91,9 @@ def _normalized(value: Any) -> Any:
 def _scheme(path: Path, method: Any, settings: dict[str, Any]) -> Scheme:
     def require(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
         if value not in allowed:
-            raise FormatError(f"{path}: quantization_config has {name} {value!r}; supported are {', '.join(map(str, allowed))}")
+            raise FormatError(
+                f"{path}: quantization_config has {name} {value!r}; supported are {', '.join(map(str, allowed))}"
+            )
 
     def integer(name: str, value: Any) -> int:
         try:
@@ -88,7 +105,9 @@ def _scheme(path: Path, method: Any, settings: dict[str, Any]) -> Scheme:
 
     require("quant_method", method, _METHODS)
     groups = settings.get("config_groups", {})
-    if not isinstance(groups, dict) or not all(isinstance(group, dict) and isinstance(group.get("weights", {}), dict) for group in groups.values()):
+    if not isinstance(groups, dict) or not all(
+        isinstance(group, dict) and isinstance(group.get("weights", {}), dict) for group in groups.values()
+    ):
         raise FormatError(f"{path}: config_groups must be an object of groups, each with its weights")
     each = [settings, *(group.get("weights", {}) for group in groups.values())]
     widths = [integer(key, own[key]) for own in each for key in ("bits", "num_bits") if key in own]
@@ -111,7 +130,9 @@ def _scheme(path: Path, method: Any, settings: dict[str, Any]) -> Scheme:
         for own in (settings, *groups.values()):
             require("format", own.get("format", "dense"), _COMPRESSED_FORMATS)
         sparsity = settings.get("sparsity_config", {})
-        require("sparsity format", sparsity.get("format", "dense") if isinstance(sparsity, dict) else sparsity, ("dense",))
+        require(
+            "sparsity format", sparsity.get("format", "dense") if isinstance(sparsity, dict) else sparsity, ("dense",)
+        )
         if settings.get("transform_config"):
             raise FormatError(f"{path}: a transform_config rotates activations, which is not supported")
     elif method == "modelopt":

@@ -101,7 +101,7 @@ class StoredParts:
     def read(self, staging: Staging | None = None) -> torch.Tensor:
         try:
             weight = QuantizedTensor.from_parts(self.type, self.shape, **self.read_parts())  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, IndexError) as error:
             raise FormatError(f"{self.path}: weight {self.name!r}: {error}") from error
         return weight if staging is None else weight.to(staging.device)
 

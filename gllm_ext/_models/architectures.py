@@ -109,7 +109,9 @@ def _experts(metadata: Metadata, shared: Settings) -> Settings:
 
 def _qwen3_moe(metadata: Metadata, shared: Settings) -> Settings:
     settings = _experts(metadata, shared)
-    inner = metadata.size("{arch}.expert_feed_forward_length", shared["intermediate_size"] // settings["num_experts_per_tok"])
+    inner = metadata.size(
+        "{arch}.expert_feed_forward_length", shared["intermediate_size"] // settings["num_experts_per_tok"]
+    )
     settings["num_experts"] = settings.pop("num_local_experts")
     return settings | {"moe_intermediate_size": inner, "norm_topk_prob": True}  # as llama.cpp always does
 
@@ -131,4 +133,6 @@ ARCHITECTURES = {
 }
 
 # By `model_type` in config.json.
-MODEL_TYPES = sorted({architecture.model_type for architecture in ARCHITECTURES.values()} | {"mistral", "mixtral", "gemma3"})
+MODEL_TYPES = sorted(
+    {architecture.model_type for architecture in ARCHITECTURES.values()} | {"mistral", "mixtral", "gemma3"}
+)

@@ -19,7 +19,9 @@ def replace_experts(model: PreTrainedModel) -> None:
     """Gives an empty model our layers. Gate and up stay apart, since their formats may differ."""
 
     def empty(experts: int, rows: int, columns: int) -> QuantizedTensor:
-        return QuantizedTensor.from_blocks(torch.empty(experts, rows, 4 * columns, dtype=torch.uint8, device="meta"), "f32")
+        return QuantizedTensor.from_blocks(
+            torch.empty(experts, rows, 4 * columns, dtype=torch.uint8, device="meta"), "f32"
+        )
 
     block: Any
     for block in list(model.modules()):
@@ -27,7 +29,9 @@ def replace_experts(model: PreTrainedModel) -> None:
             if model.config.hidden_act != "silu":
                 raise ValueError(f"experts with the activation {model.config.hidden_act!r} are not supported")
             experts, hidden, inner = old.down_proj.shape
-            block.experts = nn.Experts(empty(experts, inner, hidden), empty(experts, inner, hidden), empty(experts, hidden, inner))
+            block.experts = nn.Experts(
+                empty(experts, inner, hidden), empty(experts, inner, hidden), empty(experts, hidden, inner)
+            )
 
 
 def stack_safetensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -40,7 +44,9 @@ def stack_safetensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 def stack_gguf(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """The first files of Mixtral have a tensor for each expert."""
-    return _stacked(tensors, r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d+)\.weight", lambda match: f"{match[1]}_exps.weight")
+    return _stacked(
+        tensors, r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d+)\.weight", lambda match: f"{match[1]}_exps.weight"
+    )
 
 
 def _stacked(tensors: Mapping[str, Stored], pattern: str, stack_name: Any) -> dict[str, Stored]:

@@ -32,7 +32,11 @@ def gguf_blueprint(path: Path) -> Blueprint:
     with blame_file(path, "configuration"):
         config = AutoConfig.for_model(architecture.model_type, **settings, **token_ids)
 
-    weights = {name: tensor for name, tensor in tensors.items() if name not in FACTOR_TENSORS and not name.endswith(".input_scale")}
+    weights = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in FACTOR_TENSORS and not name.endswith(".input_scale")
+    }
     scales = {
         name: weights.pop(key)
         for name, tensor in tensors.items()
@@ -137,7 +141,11 @@ def _read_scaled(
         return weight
     with blame_file(tensor.path, f"tensor {scales[tensor.name].name!r}"):
         scale, blocks = scales[tensor.name].read().view(tensor.shape[:-2]), weight.to_blocks()
-        parts = split_nvfp4(blocks) | {"global_scale": scale} if tensor.type == "nvfp4" else {"codes": blocks, "scales": scale}
+        parts = (
+            split_nvfp4(blocks) | {"global_scale": scale}
+            if tensor.type == "nvfp4"
+            else {"codes": blocks, "scales": scale}
+        )
         return QuantizedTensor.from_parts(tensor.type, tensor.shape, dtype=weight.dtype, **parts)
 
 

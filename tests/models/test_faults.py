@@ -12,7 +12,7 @@ ONES = np.ones(128, np.float32)
 
 FAULTS = {
     "architecture 'mamba' is not supported": {"metadata": {"general.architecture": "mamba"}},
-    "mixture-of-experts": {"metadata": {"llama.expert_count": 8}},
+    "'llama.expert_used_count' is missing": {"metadata": {"llama.expert_count": 8}},
     "bidirectional": {"metadata": {"llama.attention.causal": False}},
     "'llama.block_count' is missing": {"metadata": {"llama.block_count": None}},
     "'llama.block_count' is not the int expected": {"metadata": {"llama.block_count": "two"}},

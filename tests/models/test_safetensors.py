@@ -92,7 +92,7 @@ DAMAGE = {
     "invalid type, shape or place": lambda folder: shard(folder).write_bytes(
         shard(folder).read_bytes().replace(b'"F32"', b'"F16"', 1)
     ),
-    "unsupported type 'U8'": lambda folder: save_tensors(folder, {"x": torch.ones(2, dtype=torch.uint8)}),
+    "unsupported type 'BOOL'": lambda folder: save_tensors(folder, {"x": torch.ones(2, dtype=torch.bool)}),
     "missing tensors: 'model.norm.weight'": lambda folder: save_tensors(folder, {"model.norm.weight": None}),
     "left-over tensors: 'score.weight'": lambda folder: save_tensors(folder, {"score.weight": torch.ones(2)}),
     "not the name of a file beside it": lambda folder: edit_json(

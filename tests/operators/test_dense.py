@@ -5,7 +5,7 @@ import torch
 
 import gllm_ext
 from gllm_ext import ops
-from support.blocks import FORMATS, assert_same_bits, random_weight
+from support.blocks import GGML_FORMATS, assert_same_bits, random_weight
 from support.operator_checks import each_dtype, inside_nan
 from support.operators import F16, assert_within
 from support.products import ACTIVATIONS, TOLERANCES
@@ -102,7 +102,7 @@ def test_a_matrix_that_wants_a_gradient_is_not_packed():
         ops.pack_b(torch.ones(2, 2, requires_grad=True))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_dequant(format):
     weight, floats = random_weight(format, 3, 256)
     decode, blocks = getattr(ops, f"dequant_{format}"), weight.to_blocks()
@@ -127,7 +127,7 @@ def test_dequant(format):
 def test_each_named_product_takes_its_own_formats(name, formats):
     multiply, x = getattr(ops, name), torch.randn(2, 256)
     assert name in ops.__all__
-    for format in FORMATS:
+    for format in GGML_FORMATS:
         weight, floats = random_weight(format, 3, 256)
         if format in formats.split():
             assert_product(multiply(x, weight, precision="exact"), x, floats.T)

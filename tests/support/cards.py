@@ -75,10 +75,10 @@ class EmulatedCard:
             yield
 
     def run(self, function, *arguments):
-        blocks = {id(a): a.to_blocks() for a in arguments if isinstance(a, QuantizedTensor)}
+        parts = {id(a): a.to_parts() for a in arguments if isinstance(a, QuantizedTensor)}
         with self.active():
             moved = [
-                QuantizedTensor.from_blocks(blocks[id(a)], a.format, dtype=a.dtype) if id(a) in blocks else a
+                QuantizedTensor.from_parts(a.format, a.shape, dtype=a.dtype, **parts[id(a)]) if id(a) in parts else a
                 for a in arguments
             ]
             return function(*moved)
