@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gllm_ext._options import COMPUTE_DTYPES
+
 
 class Recipe(NamedTuple):
     layout: str
@@ -51,6 +53,11 @@ def expect(part: Tensor, name: str, dtypes: Sequence[torch.dtype], shape: Sequen
     if shape is not None and part.shape != tuple(shape):
         raise ValueError(f"{name} has shape {list(part.shape)}, but needs {list(shape)}")
     return part
+
+
+def check_scales(scales: Tensor, name: str) -> None:
+    refuse(~expect(scales, name, COMPUTE_DTYPES).isfinite(), name)
+    refuse(scales.float().abs() > 2.0**100, name, "a number above 2^100")  # Kernels fold powers of two into them.
 
 
 def refuse(is_bad: Tensor, name: str, fault: str = "NaN or infinity") -> None:

@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._options import COMPUTE_DTYPES
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts import grouped
-from gllm_ext._parts.carried import Carried, Recipe, expect, refuse
+from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse
 from gllm_ext._parts.grouped import Grouped
 
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -69,10 +68,10 @@ def from_nvfp4(
     refuse(scales >= 0x7F, "scales", "NaN or a negative number")
     if global_scale is None and columns % 64 == 0:
         return Carried(_ggml_blocks(codes, scales, 16, 64))
-    global_scale = torch.ones(()) if global_scale is None else expect(global_scale, "global_scale", COMPUTE_DTYPES)
+    global_scale = torch.ones(()) if global_scale is None else global_scale
     if global_scale.numel() != 1:
         raise ValueError(f"global_scale must be one number, not {list(global_scale.shape)}")
-    refuse(~global_scale.isfinite(), "global_scale")
+    check_scales(global_scale, "global_scale")
 
     padding = -columns % 128
     codes, scales = F.pad(codes, (0, padding // 2)).unflatten(1, (-1, 64)), F.pad(scales, (0, padding // 16))

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from gllm_ext._formats import format_info
-from gllm_ext._options import COMPUTE_DTYPES
 from gllm_ext._parts import bits as streams
-from gllm_ext._parts.carried import Carried, Recipe, expect, refuse, stored_positions
+from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse, stored_positions
 
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _GATHERING_COST = 1.15  # as a factor on a layout's bytes
@@ -28,8 +27,8 @@ class Grouped(NamedTuple):
 
 def to_blocks(layouts: Sequence[str], bits: int, rows: int, columns: int, weight: Grouped) -> Carried:
     """In the smallest of the layouts."""
-    scales = _as_matrix(expect(weight.scales, "scales", COMPUTE_DTYPES), rows)
-    refuse(~scales.isfinite(), "scales")
+    scales = _as_matrix(weight.scales, rows)
+    check_scales(scales, "scales")
     group_shape = _group_shape(weight, scales, rows, columns)
     groups = _column_groups(weight.g_idx, columns, scales.shape[1], group_shape[1])
 

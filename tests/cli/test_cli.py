@@ -42,7 +42,7 @@ def pieces(tiny):
 
 def test_a_real_model_answers():
     command = [sys.executable, "-m", "gllm_ext", "generate", SMOLLM, "What is the capital of France?"]
-    result = subprocess.run([*command, "--quantize", "q8_0"], capture_output=True, text=True, check=True)
+    result = subprocess.run([*command, "--quantize", "q4_k_m"], capture_output=True, text=True, check=True)
     assert "Paris" in result.stdout
     assert "<|im_" not in result.stdout
     assert re.search(r"Generated: \d+ tokens, [\d.]+ tokens/s", result.stderr.splitlines()[-1])

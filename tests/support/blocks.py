@@ -27,6 +27,9 @@ def random_bytes(format, count, seed):
     if format in FP8_TYPES:  # Their codes are finite.
         codes = blocks[:, :128]
         codes[~np.isfinite(codes.view(FP8_TYPES[format]))] &= 0x83
+    if format in (*FP8_TYPES, "_fp4x128"):  # Their scales stay clear of the ends of f32's range.
+        top = blocks[:, 131 if format in FP8_TYPES else 67]
+        top[:] = top & 0x80 | np.clip(top & 0x7F, 16, 112)
     return blocks
 
 
