@@ -39,7 +39,7 @@ def _module(requirement, member, absent=()):
     with zipfile.ZipFile(wheel) as archive:
         source = archive.read(member)
     for name in absent:
-        sys.modules[name] = mock.MagicMock(get_best_device=lambda: "cpu")
+        sys.modules[name] = mock.MagicMock(get_best_device=lambda: "cpu", try_import=lambda _: (None, ""))
     try:
         exec(compile(source, member, "exec"), vars(module))
     finally:
