@@ -13,15 +13,15 @@ namespace py = pybind11;
 namespace gllm::bindings {
 namespace {
 
-const Tensor& expect_f32(const Tensor& tensor, const char* name) {
+float* view_f32(py::handle object, const char* name, int64_t size) {
+  const Tensor tensor(object, name);
   if (tensor.real_type() != Real::f32) throw py::type_error(std::string(name) + " must be float32");
-  return tensor;
+  return tensor.expect_size(size).data<float>();
 }
 
 const float* view_importance(py::handle importance, int64_t columns) {
   if (importance.is_none()) return nullptr;
-  const Tensor view(importance, "importance");
-  const auto* values = expect_f32(view, "importance").expect_size(columns).data<float>();
+  const float* values = view_f32(importance, "importance", columns);
   for (int64_t column = 0; column < columns; ++column) {
     if (!std::isfinite(values[column]) || values[column] < 0) {
       throw py::value_error("importance must be finite and not negative, but column " + std::to_string(column) +
@@ -73,8 +73,7 @@ void quantize_groups(py::handle weight, std::string_view format, int64_t rows, i
   const cpu::FloatMatrix source = view_floats(weight, rows, columns, importance);
   const int64_t groups = columns / group_size + (columns % group_size != 0 ? 1 : 0);
   auto* bytes = Tensor(codes, "codes").expect_type(kUint8, "uint8").expect_size(rows * columns).data<uint8_t>();
-  const Tensor scales_view(scales, "scales");
-  auto* floats = expect_f32(scales_view, "scales").expect_size(rows * groups).data<float>();
+  float* floats = view_f32(scales, "scales", rows * groups);
   threads = check_threads(threads);
   const cpu::Isa* isa = current_isa();
   const py::gil_scoped_release release;
