@@ -146,15 +146,16 @@ inline void search_sub_scales_and_mins(Group block, const Recipe& recipe, Fields
   out.scale = fit_super_scale({scales, stiffnesses, groups}, recipe.sub_scales);
   out.min = fit_super_scale({mins, totals, groups}, recipe.sub_scales);
 
+  constexpr float kSides[] = {0, -1, 1};
   const Uniform levels(recipe.values), subs(recipe.sub_scales);
   const Floats per_scale = inverse_of(out.scale), per_min = inverse_of(out.min);
   for (int64_t g = 0; g < groups; ++g) {
     const Group group = block.part(g, recipe.group);
     Floats best_error = splat(__builtin_inff()), best_sub = {}, best_sub_min = {};
-    for (const float scale_side : {-0.5f, 0.5f}) {
+    for (const float scale_side : kSides) {
       const Floats sub = subs.nearest(scales[g] * per_scale + scale_side), scale = out.scale * sub;
       const Floats wished_min = mins[g] + (scale - scales[g]) * mean_levels[g];
-      for (const float min_side : {-0.5f, 0.5f}) {
+      for (const float min_side : kSides) {
         const Floats sub_min = subs.nearest(wished_min * per_min + min_side);
         const Floats error = error_of(group, levels, scale, -(out.min * sub_min), splat(1.0f));
         best_sub = error < best_error ? sub : best_sub;

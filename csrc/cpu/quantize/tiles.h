@@ -28,13 +28,14 @@ template <int Bit = kLanes / 2>
 // lane's largest magnitude, or NaN if it has one.
 inline Floats load_columns(const FloatMatrix weight, int64_t first, int rows, int64_t columns, Floats* x) {
   Ints largest = {};
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    Words square[kLanes];
-    const auto load_square = [&](Real type, int64_t count) __attribute__((always_inline)) {
+  const auto load_squares = [&](Real type, int64_t begin, int64_t end, int64_t width) __attribute__((always_inline)) {
+    for (int64_t column = begin; column < end; column += kLanes) {
+      Words square[kLanes];
+      int64_t at = first + column;
       GLLM_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int64_t row = lane < rows ? lane : rows - 1;
-        square[lane] = as<Words>(load_reals(weight.data, type, first + row * weight.columns + column, count));
+        square[lane] = as<Words>(load_reals(weight.data, type, at, width));
+        if (lane + 1 < rows) at += weight.columns;
       }
       transpose(square);
       GLLM_UNROLL
@@ -42,15 +43,14 @@ inline Floats load_columns(const FloatMatrix weight, int64_t first, int rows, in
         x[column + i] = as<Floats>(square[i]);
         largest = max(largest, as<Ints>(square[i] & 0x7fffffff));
       }
-    };
-    if (columns - column < kLanes) {
-      load_square(weight.type, columns - column);
-    } else if (weight.type == Real::f32) {
-      load_square(Real::f32, kLanes);
-    } else {
-      load_square(weight.type == Real::f16 ? Real::f16 : Real::bf16, kLanes);
     }
-  }
+  };
+  // Whole squares get a loop for each type, with no decisions left in it.
+  const int64_t whole = columns / kLanes * kLanes;
+  if (weight.type == Real::f32) load_squares(Real::f32, 0, whole, kLanes);
+  if (weight.type == Real::f16) load_squares(Real::f16, 0, whole, kLanes);
+  if (weight.type == Real::bf16) load_squares(Real::bf16, 0, whole, kLanes);
+  load_squares(weight.type, whole, columns, columns - whole);
   return as<Floats>(largest);
 }
 
