@@ -66,7 +66,7 @@ def compare(ggml: Ggml, format: str, samples: list[Sample], is_weighted: bool, r
 def main() -> None:
     formats = [name for name, info in gllm_ext.formats().items() if info.writable and info.block_size > 1]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ggml", type=Path, required=True, help="the folder that holds libggml-cpu.so")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds libggml-cpu.so")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "README.md", help="for importance")
     parser.add_argument("--tokens", type=int, default=256)
@@ -84,7 +84,7 @@ def main() -> None:
         if args.samples:
             torch.save(samples, args.samples)
 
-    ggml = Ggml(args.ggml, threads=1)
+    ggml = Ggml(args.llama_cpp, threads=1)
     print(f"{_native.isa_name()}, {len(samples)} matrices, {sum(weight.numel() for weight, _ in samples)} weights\n")
     print("| Format | Error | Worst | Mweights/s | Speed | Weighted error | Worst | Mweights/s | Speed |")
     print("|---" * 9 + "|")
