@@ -66,7 +66,7 @@ def compare(ggml: Ggml, format: str, samples: list[Sample], is_weighted: bool, r
 def main() -> None:
     formats = [name for name, info in gllm_ext.formats().items() if info.writable and info.block_size > 1]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds libggml-cpu.so")
+    parser.add_argument("--llama-cpp", type=Path, required=True, metavar="FOLDER", help="a native build's bin folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "README.md", help="for importance")
     parser.add_argument("--tokens", type=int, default=256)
