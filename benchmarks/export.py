@@ -31,8 +31,11 @@ def output_of(*command: object) -> str:
 
 def perplexity(binaries: Path, model: Path, text: Path, chunks: int, threads: int) -> float:
     options = ["-c", 512, "--chunks", chunks, "-t", threads]
-    log = output_of(binaries / "llama-perplexity", "-m", model, "-f", text, *options)
-    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
+    for _ in range(3):  # On a busy machine it may exit before its log is written out.
+        log = output_of(binaries / "llama-perplexity", "-m", model, "-f", text, *options)
+        if match := re.search(r"Final estimate: PPL = ([\d.]+)", log):
+            return float(match[1])
+    sys.exit(f"llama-perplexity gave no result:\n{log[-2000:]}")
 
 
 def main() -> None:

@@ -55,6 +55,16 @@ def _stacks_of(module: Module) -> dict[str, torch.Tensor]:
     return {"gate_proj": gate, "up_proj": up, "down_proj": layer.down_proj}
 
 
+def named_weights(module: Module) -> dict[torch.Tensor, list[str]]:
+    """Each parameter with all its names. transformers' experts appear as ours would."""
+    holders: dict[torch.Tensor, list[str]] = {}
+    for name, layer in module.named_modules(remove_duplicate=False):
+        own = _stacks_of(layer) or dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        for attribute, weight in own.items():
+            holders.setdefault(weight, []).append(_join(name, attribute))
+    return holders
+
+
 def _adopt_stacks(module: Module, stacks: Mapping[str, QuantizedTensor], precision: str) -> None:
     layer: Any = module
     layer._parameters.clear()
@@ -102,12 +112,8 @@ def quantize_model(
             raise ValueError(f"skip names {pattern!r}, which matches no module")
 
     # A weight is packed only if every module that holds it can take it packed.
-    holders: dict[torch.Tensor, list[str]] = {}
+    holders = named_weights(module)
     experts = {name: stacks for name, layer in modules.items() if (stacks := _stacks_of(layer))}
-    for name, layer in modules.items():
-        own = experts.get(name) or dict(layer.named_parameters(recurse=False, remove_duplicate=False))
-        for attribute, weight in own.items():
-            holders.setdefault(weight, []).append(_join(name, attribute))
 
     def is_skipped(parameter_name: str) -> bool:
         return any(_matches(parameter_name.rpartition(".")[0], pattern) for pattern in patterns)

@@ -55,6 +55,13 @@ def test_a_gguf_file_has_llama_cpps_names(original, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["m.gguf", "folder"])
+def test_transformers_own_experts_can_be_saved(original, name, tmp_path):
+    save_model(original, tmp_path / name)
+    logits = load_model(tmp_path / name)(token_ids()).logits
+    torch.testing.assert_close(logits, original(token_ids()).logits, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "folder"])
 def test_experts_come_back(original, name, tmp_path):
     model = quantize_model(original, "q4_0")
     save_model(model, tmp_path / name)

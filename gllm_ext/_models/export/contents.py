@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gllm_ext._checkpoints.staging import Staging
+from gllm_ext._convert import named_weights
 from gllm_ext._models.architectures import MODEL_TYPES
 from gllm_ext._models.assemble import empty_model, match_tensors, plan
 from gllm_ext._models.blueprint import Blueprint
@@ -54,7 +55,7 @@ def contents_of_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
         )
 
     weights = {}
-    for name, parameter in model.named_parameters():
+    for parameter, (name, *_) in named_weights(model).items():
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values to save")
         format = parameter.format if isinstance(parameter, QuantizedTensor) else FORMAT_OF_DTYPE.get(parameter.dtype)

@@ -22,9 +22,9 @@ _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 def vocabulary_of(tokenizer: PreTrainedTokenizerBase, size: int, generation: GenerationConfig) -> Settings:
     """`size` is the number of the embedding's rows, and llama.cpp wants a token for each."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    description = json.loads(backend.to_str()) if isinstance(backend, Tokenizer) else {"model": {"type": None}}
-    model = description["model"]
-    if model["type"] != "BPE":
+    description: Settings = json.loads(backend.to_str()) if isinstance(backend, Tokenizer) else {}
+    model = description.get("model", {})
+    if model.get("type") != "BPE":
         raise _inexpressible("it is neither a byte-level nor a sentencepiece BPE")
 
     tokens, types = _tokens(description, size, tokenizer.unk_token)

@@ -1,5 +1,6 @@
 """A model as a GGUF file that llama.cpp runs: the inverse of `from_gguf`."""
 
+import re
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -25,6 +26,7 @@ from gllm_ext._weights import DTYPE_OF_FORMAT, floats_of
 _EMBEDDING, _OUTPUT, _ROUTER = "model.embed_tokens.weight", "lm_head.weight", ".mlp.gate.weight"
 # These describe the source file, not the model.
 _NOT_CARRIED = ("general.architecture", "general.alignment", "split.")
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _FILE_TYPE_NAMES = {"q2_k_m": "q2_k", "q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
 
 
@@ -43,10 +45,9 @@ def save_gguf(contents: Contents, path: Path) -> None:
     carried = {key: entry for key, entry in contents.origin.entries().items() if not key.startswith(_NOT_CARRIED)}
     if carried:  # One RoPE has several spellings, which must not be mixed.
         settings = {key: value for key, value in settings.items() if not key.startswith("rope.")}
-    # The name is more than a label: llama.cpp knows Phi-3's tokenizer by it.
-    entries = typed({"general.type": "model", "general.name": contents.origin.name}) | carried
+    entries = typed({"general.type": "model"}) | carried
     entries |= typed({f"{name}.{key}": value for key, value in settings.items()})
-    entries = _with_file_type(_with_tokenizer(entries, contents), contents)
+    entries = _with_file_type(_with_name(_with_tokenizer(entries, contents), contents.origin.name), contents)
     with replacing_file(path) as draft:
         write_gguf(draft, name, entries, tensors)
 
@@ -91,6 +92,14 @@ def _with_tokenizer(entries: Entries, contents: Contents) -> Entries:
         return entries | typed({"tokenizer.ggml.model": "none"})
     vocabulary = vocabulary_of(tokenizer, contents.weights[_EMBEDDING].shape[0], contents.generation_config)
     return {key: entry for key, entry in entries.items() if not key.startswith("tokenizer.")} | typed(vocabulary)
+
+
+def _with_name(entries: Entries, name: str | None) -> Entries:
+    """More than a label: llama.cpp knows Phi-3's tokenizer by it, and then fails on one that lacks Phi-3's tokens."""
+    tokens = entries["tokenizer.ggml.tokens"].value if "tokenizer.ggml.tokens" in entries else []
+    if name and re.search("phi-?3", name.lower()) and not _PHI3_TOKENS.issubset(tokens):
+        return entries
+    return typed({"general.name": name}) | entries
 
 
 def _with_file_type(entries: Entries, contents: Contents) -> Entries:
