@@ -1,7 +1,7 @@
 """Compares a device's kernels with the scalar reference, on random weights."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
 
 _X, _KEYS = (_ROWS, _COLUMNS + 1), (2, 2, 300, 64)
 _UNARY = "silu", "relu", "tanh", "exp", "gelu", "softmax", "vec_sum", "vec_max", "vec_sum_squares"
-_OPERATORS: list[tuple[str, Callable[..., Tensor], list[tuple[int, ...]]]] = [
+_OPERATORS: list[tuple[str, Callable[..., Tensor], Sequence[Sequence[int]]]] = [
     *((name, getattr(ops, name), [_X]) for name in _UNARY),
     *((name, getattr(ops, name), [_X, _X]) for name in ("vec_add", "vec_sub", "vec_mul", "vec_dot", "swiglu")),
     ("vec_scale", partial(ops.vec_scale, s=0.3), [_X]),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gllm_ext import _tensor, ops
-from gllm_ext._experts import check_stack
+from gllm_ext._experts import check_stack, grouped_linear
 from gllm_ext._options import ACTIVATION_FUNCTIONS, check_activation, check_precision
 from gllm_ext._tensor import QuantizedTensor
 
@@ -106,7 +106,7 @@ class Experts(torch.nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         def project(x: Tensor, weights: Any) -> Tensor:
-            return ops.grouped_linear(x, weights, top_k_index, precision=self.precision)
+            return grouped_linear(x, weights, top_k_index, precision=self.precision)
 
         if top_k_weights.shape != top_k_index.shape:
             raise ValueError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gllm_ext._experts import grouped_linear
+from gllm_ext._experts import grouped_linear as grouped_linear
 from gllm_ext._operators import dense, elementwise, norms, reductions, rotary
 from gllm_ext._operators.attention import attention as _attention
 from gllm_ext._operators.operands import check_tensor, deliver

@@ -54,7 +54,7 @@ def test_the_gradient_of_x(case):
 
 
 def test_the_owners_tensors_come_back():
-    parts = awq_layer(24, 256, 64)[0]
+    parts = awq_layer(64, 256, 64)[0]
     assert_same_parts(QuantizedTensor.from_awq(**parts).to_parts(), parts)
     parts, floats = gptq_layer(32, 256, 64, 3, act_order=True)
     ours = QuantizedTensor.from_gptq(**parts, bits=3).to_parts()

@@ -37,7 +37,7 @@ def from_awq(_: str, rows: int, columns: int, qweight: Tensor, qzeros: Tensor, s
         nibbles = streams.unpack(
             streams.as_bytes(expect(words, name, [torch.int32], [count, _words(rows, 4)])), 4, rows
         )
-        return nibbles.T.unflatten(0, (-1, 8))[:, torch.tensor(_AWQ_NIBBLES).argsort()].flatten(0, 1)
+        return torch.unflatten(nibbles.T, 0, (-1, 8))[:, torch.tensor(_AWQ_NIBBLES).argsort()].flatten(0, 1)
 
     scales = _scales_by_output(scales, rows)
     codes, zeros = by_output(qweight, "qweight", columns), by_output(qzeros, "qzeros", scales.shape[1])

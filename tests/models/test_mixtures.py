@@ -1,5 +1,7 @@
 """Mixtral and Qwen3-MoE, saved by transformers and converted by llama.cpp."""
 
+import shutil
+
 import gguf
 import pytest
 import torch
@@ -8,11 +10,17 @@ import transformers
 import gllm_ext
 from support.gguf_files import rewrite_gguf
 from support.llama_cpp import convert
-from support.tiny_models import SHARED, _save_tokenizer, random_model, token_ids
+from support.tiny_models import SHARED, _save_tokenizer, random_model, smollm_folder, token_ids
 
 SETTINGS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "qwen3_moe": {
+        "vocab_size": 49152,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
 }
 each_mixture = pytest.mark.parametrize("name", SETTINGS)
 
@@ -23,7 +31,9 @@ def mixtures(tmp_path_factory):
     for name, settings in SETTINGS.items():
         models[name] = random_model(transformers.AutoConfig.for_model(name, **SHARED | settings | {"head_dim": 32}))
         models[name].save_pretrained(folder / name)
-        _save_tokenizer(folder / name)
+    _save_tokenizer(folder / "mixtral")
+    for file in smollm_folder().glob("tokenizer*.json"):  # For Qwen3-MoE, the converter wants a vocabulary it knows.
+        shutil.copy(file, folder / "qwen3_moe")
     convert(
         *(
             [folder / name, "--outfile", folder / f"{name}-{kind}.gguf", "--outtype", kind]

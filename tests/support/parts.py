@@ -58,7 +58,7 @@ def squeeze_parts(rows, columns, bits, share):
 
 
 def _awq(size, columns=384):
-    parts, floats = awq_layer(40, columns, size)
+    parts, floats = awq_layer(32, columns, size)
     return QuantizedTensor.from_awq(**parts), floats
 
 

@@ -105,7 +105,8 @@ class _FusedLayer(Module):
             if type(parts.get(name)) is not expected or expected.forward is not _first_forwards.get(expected):
                 return False
         config = attention["config"]
-        for state in map(vars, parts.values()):
+        for part in parts.values():
+            state = part.__dict__
             if state["_forward_pre_hooks"] or "forward" in state:
                 return False
             if state["_forward_hooks"] and (
