@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from gllm_ext import nn
 from gllm_ext._checkpoints.staging import Staging
-from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
 from gllm_ext._convert import adopt, can_pack, guard_save_pretrained
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import Blueprint, blame_file
@@ -52,7 +52,7 @@ def assemble(
     return model
 
 
-def plan(model: PreTrainedModel, stored: Mapping[str, StoredTensor], recipe: str | None) -> dict[str, str]:
+def plan(model: PreTrainedModel, stored: Mapping[str, Stored], recipe: str | None) -> dict[str, str]:
     matrices = {name: tensor for name, tensor in stored.items() if _is_matrix(model, name)}
     # Experts are packed even in f32.
     stacks = {name: "f32" for name, tensor in matrices.items() if len(tensor.shape) == 3 and tensor.type == "f32"}
@@ -75,7 +75,7 @@ def empty_model(config: PreTrainedConfig, path: Path, device: torch.device, dtyp
     return model
 
 
-def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, StoredTensor]:
+def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, Stored]:
     """The tensor for each parameter. Whatever does not fit is reported now, before anything is read."""
     parameters = dict(model.named_parameters())  # Tied parameters appear once.
     keys = {name: blueprint.tensor_name(name) for name in parameters}

@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig
 
 from gllm_ext._checkpoints.staging import Staging
-from gllm_ext._checkpoints.stored import StoredTensor
+from gllm_ext._checkpoints.stored import Stored
 from gllm_ext._errors import Error, FormatError
 
 
@@ -18,9 +18,9 @@ class Blueprint:
     path: Path
     config: PreTrainedConfig
     generation_config: GenerationConfig
-    tensors: Mapping[str, StoredTensor]  # All must be used.
+    tensors: Mapping[str, Stored]  # All must be used.
     tensor_name: Callable[[str], str]  # From the name of a parameter to its key in `tensors`.
-    read: Callable[[str, StoredTensor, Staging], torch.Tensor]  # A parameter's value, in transformers' conventions.
+    read: Callable[[str, Stored, Staging], torch.Tensor]  # A parameter's value, in transformers' conventions.
 
 
 @contextmanager

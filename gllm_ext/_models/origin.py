@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gllm_ext._checkpoints.gguf import shard_names
 from gllm_ext._checkpoints.gguf_writer import Entries, entries_of, untyped
+from gllm_ext._checkpoints.stored import StoredStack, StoredTensor
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.metadata import Metadata
 from gllm_ext._models.tokenizer import VOCABULARY_FILES, folder_tokenizer, tokenizer_of
@@ -66,7 +67,12 @@ def read_origin(blueprint: Blueprint) -> Origin:
     path = blueprint.path.absolute()
     if path.is_dir():
         return _folder_origin(path)
-    tensors = blueprint.tensors.values()
+    tensors = [
+        member
+        for tensor in blueprint.tensors.values()
+        for member in (tensor.members if isinstance(tensor, StoredStack) else [tensor])
+        if isinstance(member, StoredTensor)
+    ]
     if any(tensor.path != path for tensor in tensors):  # Only the first shard has the metadata.
         path = path.with_name(shard_names(path.name)[0])
     with path.open("rb") as file:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from gllm_ext._checkpoints.staging import Staging
-from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
 from gllm_ext._mixes import Matrix, choose_formats, warn_of_misfits
 from gllm_ext._models.blueprint import Blueprint
 from gllm_ext._tensor import QuantizedTensor
@@ -13,7 +13,7 @@ from gllm_ext._weights import check_finite, quantize_named
 
 
 def plan_formats(
-    matrices: Mapping[str, StoredTensor], aliases: Mapping[str, Sequence[str]], recipe: str | None, config: object
+    matrices: Mapping[str, Stored], aliases: Mapping[str, Sequence[str]], recipe: str | None, config: object
 ) -> dict[str, str]:
     """The format that each float matrix is to be packed in, if any."""
     # 16-bit weights are packed as they are, so that computing in f32 does not double them.
@@ -36,7 +36,7 @@ def plan_formats(
 
 
 def read_packed(
-    blueprint: Blueprint, name: str, stored: StoredTensor, format: str | None, staging: Staging, *, check: bool
+    blueprint: Blueprint, name: str, stored: Stored, format: str | None, staging: Staging, *, check: bool
 ) -> torch.Tensor:
     """A parameter's value, packed if `format` says so. What is quantized here is on the CPU, as the quantizers are."""
     label = f"tensor {stored.name!r} of {stored.path}"

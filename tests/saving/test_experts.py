@@ -10,6 +10,7 @@ import transformers
 
 import gllm_ext
 from gllm_ext import load_model, quantize_model, save_model
+from support.gguf_files import rewrite_gguf
 from support.saving import assert_same_weights, fields_of, formats_of
 from support.tiny_models import SHARED, random_model, token_ids
 
@@ -68,3 +69,18 @@ def test_experts_come_back(original, name, tmp_path):
     again = load_model(tmp_path / name)
     assert_same_weights(again, model)
     torch.testing.assert_close(again(token_ids()).logits, model(token_ids()).logits, rtol=0, atol=0.05)
+
+
+def test_a_file_with_a_tensor_for_each_expert_is_saved_with_stacks(tmp_path):
+    model = quantize_model(random_model(transformers.MixtralConfig(**SHARED | SETTINGS["mixtral"])), "q8_0")
+    save_model(model, tmp_path / "m.gguf")
+    changes = {}
+    for stack in gguf.GGUFReader(tmp_path / "m.gguf").tensors:
+        if "_exps" in stack.name:
+            changes[stack.name] = None
+            for index, matrix in enumerate(stack.data):
+                changes[stack.name.replace("_exps", f".{index}")] = np.array(matrix), stack.tensor_type
+    save_model(
+        load_model(rewrite_gguf(tmp_path / "m.gguf", tmp_path / "old.gguf", tensors=changes)), tmp_path / "n.gguf"
+    )
+    assert_same_weights(load_model(tmp_path / "n.gguf"), model)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
+from gllm_ext._checkpoints import schemes
 from gllm_ext._checkpoints.atomic import replacing_files
 from gllm_ext._checkpoints.packed import write_packed
 from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, parse_json_object
@@ -14,8 +15,6 @@ from gllm_ext._models.export.contents import Contents
 from gllm_ext._models.origin import TEMPLATES_FOLDER, TOKENIZER_FILES
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-# Other tools' descriptions of their quantized weights.
-_SIDECARS = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 
 
 def save_safetensors(contents: Contents, folder: Path) -> None:
@@ -49,7 +48,7 @@ def _check_config_is_a_models(path: Path) -> None:
 
 def _superseded(folder: Path, written: Collection[str]) -> list[str]:
     """Files of an earlier model that would be read along with the new ones."""
-    names = [SINGLE_FILE, INDEX_FILE, *_SIDECARS]
+    names = [SINGLE_FILE, INDEX_FILE, *schemes.FILES]
     names += [path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)]
     if any(name in written for name in TOKENIZER_FILES):
         names += [*TOKENIZER_FILES, TEMPLATES_FOLDER]
