@@ -47,7 +47,7 @@ def gguf_blueprint(path: Path) -> Blueprint:
         config=config,
         generation_config=GenerationConfig(**token_ids),
         tensors=stack_gguf(weights if architecture.fused_qkv else _split_qkv(weights, settings)),
-        tensor_name=partial(_tensor_name, architecture),
+        tensor_name=partial(tensor_name, architecture),
         read=partial(_read_scaled, scales, partial(_read, architecture, settings["head_dim"])),
     )
 
@@ -124,7 +124,7 @@ def _split_qkv(tensors: Mapping[str, StoredTensor], settings: Settings) -> dict[
     return split
 
 
-def _tensor_name(architecture: Architecture, parameter: str) -> str:
+def tensor_name(architecture: Architecture, parameter: str) -> str:
     module, _, attribute = (f"{parameter}.weight" if ".experts." in parameter else parameter).rpartition(".")
     if module in MODEL_MODULES:
         return f"{MODEL_MODULES[module]}.{attribute}"

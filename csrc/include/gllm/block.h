@@ -47,15 +47,6 @@ template <FormatId Id, Field F>
   return result;
 }
 
-// The block must have been zeroed.
-template <FormatId Id, Field F>
-[[gnu::always_inline]] inline void write_field(uint8_t* block, int value, uint32_t content) {
-  detail::for_each_piece<Id, F>(value, [&](int at, int bits, int bytes, int first_bit) {
-    const uint32_t window = (content >> first_bit & detail::low_bits(bits)) << at % 8;
-    for (int i = 0; i < bytes; ++i) block[at / 8 + i] |= static_cast<uint8_t>(window >> 8 * i);
-  });
-}
-
 template <FormatId Id>
 inline bool is_negative(const uint8_t* block, int weight) {
   constexpr Encoding E = kEncoding<Id>;

@@ -19,7 +19,7 @@ from gllm_ext._models.architectures import ARCHITECTURES, Architecture
 from gllm_ext._models.export.contents import Contents, Weight
 from gllm_ext._models.export.gguf_settings import architecture_name, head_size, settings_of
 from gllm_ext._models.export.gguf_vocabulary import vocabulary_of
-from gllm_ext._models.from_gguf import _tensor_name
+from gllm_ext._models.from_gguf import tensor_name
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import DTYPE_OF_FORMAT, floats_of
 
@@ -59,7 +59,7 @@ def _outgoing(architecture: Architecture, head_dim: int, parameter: str, weight:
     if weight.format in DTYPE_OF_FORMAT and (len(weight.shape) == 1 or parameter.endswith(_ROUTER)):
         weight = replace(weight, format="f32")
     blocks = partial(_blocks, architecture, head_dim, parameter, weight)
-    return OutgoingTensor(_tensor_name(architecture, parameter), format_info(weight.format), weight.shape, blocks)
+    return OutgoingTensor(tensor_name(architecture, parameter), format_info(weight.format), weight.shape, blocks)
 
 
 def _blocks(architecture: Architecture, head_dim: int, parameter: str, weight: Weight) -> Tensor:
