@@ -74,7 +74,7 @@ def _global_scale(matrix: Tensor) -> float:
     if matrix.is_meta or not matrix.numel():
         return 1.0
     largest = float(torch.stack(matrix.aminmax()).abs().max())
-    if not 2.0**-100 < largest < math.inf:
+    if not 2.0**-100 < largest < 2.0**100:
         return 1.0
     typical = float(matrix[:: max(1, len(matrix) // 64)].float().abs().mean())
     if largest <= _LARGEST_NVFP4 and typical >= _SMALLEST_TYPICAL_NVFP4:

@@ -8,7 +8,7 @@ import gllm_ext
 from gllm_ext._group_quantizers import CODE_DTYPES, quantize_groups
 from support.blocks import from_hex, libggml_vectors
 
-WRITABLE = [name for name, info in gllm_ext.formats().items() if info.writable and info.ggml_type >= 0]
+WRITABLE = [name for name, info in gllm_ext.formats().items() if info.writable and name not in CODE_DTYPES]
 IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 FP4 = [-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # The searched formats that the gguf package decodes: their levels, and whether a group also has a minimum.
@@ -213,6 +213,7 @@ def test_weights_that_are_not_finite_are_refused_by_place(format, bad):
 @pytest.mark.parametrize("format", [name for name in WRITABLE if name not in ("f32", "bf16", "q8_k", "mxfp4")])
 @pytest.mark.parametrize("size", [1e10, 1e25, 5e37])
 def test_weights_too_large_for_the_scales_are_refused(format, size):
+    size = 5e37 if format == "nvfp4" else size  # Its global scale takes the others.
     with pytest.raises(ValueError, match=f"too large for {format}"):
         gllm_ext.quantize(torch.randn(2, 256) * size, format)
 
