@@ -16,6 +16,7 @@ from support.cards import EmulatedCard, built_sms, module_path
 from support.gemms import distinct_kernels, gemm_name
 from support.machine_code import demangled
 from support.operators import CASES
+from support.parts import make
 from support.products import TOLERANCES
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "csrc" / "cuda" / "targets.py"))
@@ -84,6 +85,7 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
     target, family = emulated.target, emulated.target.families[0]
     for format in FORMATS:
         emulated.run(launch_all_but_gemms, random_weight(format, 1, 256)[0])
+    emulated.run(launch_all_but_gemms, make("squeeze4")[0])
     for case in CASES.values():
         emulated.run(case.run, *case.inputs((1, 1, 8)))
     call_each_cuda_kernel(emulated)

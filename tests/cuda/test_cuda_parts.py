@@ -46,3 +46,10 @@ def test_an_id_out_of_range_gives_a_row_of_nan(card, tokens):
     out = card.run(ops.grouped_linear, x, stack, ids)
     assert out[0].isnan().all()
     assert_routed(out[1:], x[1:], floats, ids[1:], TOLERANCES[torch.float16])
+
+
+def test_a_table_reads_nothing_for_an_index_out_of_range(card):
+    weight, floats = make("squeeze4-outliers")
+    rows = card.run(F.embedding, torch.tensor([21, 20, -1]), weight)
+    assert rows[[0, 2]].isnan().all()
+    assert torch.equal(rows[1], floats[20])
