@@ -141,6 +141,8 @@ def _read_scaled(
         return weight
     with blame_file(tensor.path, f"tensor {scales[tensor.name].name!r}"):
         scale, blocks = scales[tensor.name].read().view(tensor.shape[:-2]), weight.to_blocks()
+        if (scale == 1).all():
+            return weight
         parts = (
             split_nvfp4(blocks) | {"global_scale": scale}
             if tensor.type == "nvfp4"

@@ -10,11 +10,21 @@ from support.experts import assert_routed, random_stack
 from support.parts import assert_product, make
 from support.products import TOLERANCES
 
-CASES = "awq-64 gptq3-act-order-100 gptq8-128 int1 e4m3-blocks e5m2-rows nvfp4-odd squeeze3-outliers squeeze4"
+CASES = "int4-zeros int8-zeros int1 e4m3-blocks e5m2-rows nvfp4-odd squeeze3-outliers squeeze4"
 
 
 @pytest.mark.parametrize("case", CASES.split())
 def test_weights_and_products(card, case):
+    check_case(card, case)
+
+
+@pytest.mark.parametrize("case", ["awq-64", "gptq3-act-order-100", "gptq8-128"])
+def test_what_the_owners_pack(emulated, case):
+    """Their code is downloaded, which a machine with a card may not be able to do."""
+    check_case(emulated, case)
+
+
+def check_case(card, case):
     weight, floats = make(case)
     assert torch.equal(card.run(QuantizedTensor.dequantize, weight), floats)
     assert torch.equal(card.run(F.embedding, torch.tensor([20, 3]), weight), floats[[20, 3]])

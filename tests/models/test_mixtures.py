@@ -1,5 +1,6 @@
 """Mixtral and Qwen3-MoE, saved by transformers and converted by llama.cpp."""
 
+import copy
 import shutil
 
 import gguf
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import gllm_ext
+from gllm_ext._cli import main
 from support.gguf_files import rewrite_gguf
 from support.llama_cpp import convert
 from support.tiny_models import SHARED, _save_tokenizer, random_model, smollm_folder, token_ids
@@ -85,3 +87,27 @@ def test_nvfp4_experts_with_a_scale_each(mixtures, tmp_path):
     model = gllm_ext.load_model(rewrite_gguf(mixtures[0] / "mixtral-q8_0.gguf", tmp_path / "fp4.gguf", tensors=changes))
     expected = torch.from_numpy(gguf.dequantize(blocks, kind)) * scales[:, None, None]
     torch.testing.assert_close(model.model.layers[0].mlp.experts.up_proj.dequantize(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:left unquantized")
+def test_nvfp4_is_written_with_its_global_scales(mixtures, tmp_path):
+    model = copy.deepcopy(mixtures[1]["mixtral"])
+    for name, weight in model.model.layers[0].named_parameters():
+        weight.mul_(0.01 if "proj" in name else 1)
+    model.save_pretrained(tmp_path / "floats")
+    _save_tokenizer(tmp_path / "floats")
+    assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "fp4.gguf"), "--format", "nvfp4"]) == 0
+
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "fp4.gguf").tensors}
+    blocks, scale = stored["blk.0.attn_v.weight"], stored["blk.0.attn_v.scale"].data
+    floats = model.model.layers[0].self_attn.v_proj.weight
+    assert scale < 1e-3
+    assert (
+        torch.from_numpy(gguf.dequantize(blocks.data, blocks.tensor_type) * scale) - floats
+    ).norm() < 0.1 * floats.norm()
+    loaded, expected = (
+        gllm_ext.load_model(tmp_path / "fp4.gguf"),
+        gllm_ext.load_model(tmp_path / "floats", quantize="nvfp4"),
+    )
+    for name in ("0.self_attn.q_proj.weight", "0.mlp.experts.up_proj", "1.self_attn.k_proj.weight"):
+        assert torch.equal(*(each.model.layers.get_parameter(name).dequantize() for each in (loaded, expected)))

@@ -22,6 +22,7 @@ from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import check_finite
 
 _CPU = torch.device("cpu")
+_EMBEDDING = "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
     model = empty_model(blueprint.config, blueprint.path, _CPU, torch.float32)
     stored = match_tensors(model, blueprint)
     formats = plan(model, stored, recipe)
+    if formats.get(_EMBEDDING) == "nvfp4" != stored[_EMBEDDING].type:  # GGUF has no global scale for it.
+        formats[_EMBEDDING] = "q8_0"
     weights = {
         name: Weight(
             formats.get(name, "f32" if tensor.type == "f64" else tensor.type),

@@ -3,9 +3,11 @@
 import re
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from gguf import GGML_QUANT_VERSION, LlamaFileType
@@ -38,8 +40,9 @@ def save_gguf(contents: Contents, path: Path) -> None:
         for key, values in factors.items()
     ]
     tensors += [
-        _outgoing(ARCHITECTURES[name], head_size(contents.config), parameter, weight)
+        tensor
         for parameter, weight in contents.weights.items()
+        for tensor in _outgoing(ARCHITECTURES[name], head_size(contents.config), parameter, weight)
     ]
 
     carried = {key: entry for key, entry in contents.origin.entries().items() if not key.startswith(_NOT_CARRIED)}
@@ -52,14 +55,34 @@ def save_gguf(contents: Contents, path: Path) -> None:
         write_gguf(draft, name, entries, tensors)
 
 
-def _outgoing(architecture: Architecture, head_dim: int, parameter: str, weight: Weight) -> OutgoingTensor:
+def _outgoing(architecture: Architecture, head_dim: int, parameter: str, weight: Weight) -> list[OutgoingTensor]:
     if format_info(weight.format).ggml_type is None:
         raise _no_blocks(parameter, f"it is {weight.format}, which is not one of ggml's types")
     # ggml's elementwise operators take f32, and a rounded router would pick other experts.
     if weight.format in DTYPE_OF_FORMAT and (len(weight.shape) == 1 or parameter.endswith(_ROUTER)):
         weight = replace(weight, format="f32")
+    name, info, scales = tensor_name(architecture, parameter), format_info(weight.format), []
+    if not info.divides(weight.shape[-1]):
+        raise _no_blocks(parameter, f"its rows are not whole blocks of {info.block_size}")
+    # Whether a weight has a global scale shows only when it is read, which is after the header is written.
+    if weight.format == "nvfp4" and parameter != _EMBEDDING:
+        scales = [torch.ones(weight.shape[:-2] or 1, dtype=torch.float32)]
+        weight = replace(weight, read=partial(_take_global_scale, weight.read, scales[0]))
     blocks = partial(_blocks, architecture, head_dim, parameter, weight)
-    return OutgoingTensor(tensor_name(architecture, parameter), format_info(weight.format), weight.shape, blocks)
+    return [OutgoingTensor(name, info, weight.shape, blocks)] + [
+        OutgoingTensor(
+            f"{name.removesuffix('.weight')}.scale", format_info("f32"), scale.shape, partial(scale.view, torch.uint8)
+        )
+        for scale in scales
+    ]
+
+
+def _take_global_scale(read: Callable[[], Any], scale: Tensor) -> QuantizedTensor:
+    weight: QuantizedTensor = read()
+    if "blocks" in (parts := weight.to_parts()):
+        return weight
+    scale.copy_(parts.pop("global_scale"))
+    return QuantizedTensor.from_parts("nvfp4", weight.shape, dtype=weight.dtype, **parts)
 
 
 def _blocks(architecture: Architecture, head_dim: int, parameter: str, weight: Weight) -> Tensor:
