@@ -30,7 +30,7 @@ __device__ inline void for_each_entry(const LookupMatrix& matrix, int64_t row, u
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kLanes) lookup_gemv_kernel(const LookupMatrix matrix, const Linear call) {
+__global__ void __launch_bounds__(kWarps* kLanes, 1) lookup_gemv_kernel(const LookupMatrix matrix, const Linear call) {
   const uint32_t lane = threadIdx.x % kLanes, tokens = call.tokens;
   const int64_t row = int64_t{blockIdx.x} * kWarps + ptx::warp_index();
   if (row >= matrix.rows) return;
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) lookup_gemv_kernel(const Looku
   if (lane < tokens) finish(call, lane, row, own);
 }
 
-__global__ void __launch_bounds__(kWarps* kLanes)
+__global__ void __launch_bounds__(kWarps* kLanes, 1)
     lookup_decode_kernel(const LookupMatrix matrix, const DecodeRows call) {
   const uint32_t lane = threadIdx.x % kLanes;
   const int64_t out_row = int64_t{blockIdx.x} * kWarps + ptx::warp_index();
