@@ -36,7 +36,7 @@ def load_model(
     """Loads a transformers model whose weights stay packed. It is built empty and filled a tensor at a time.
 
     Args:
-        source: a GGUF file, a folder or a hub id. The last two hold GGUF files or float safetensors.
+        source: a GGUF file, a folder or a hub id. The last two hold GGUF files or safetensors.
         gguf_file: which GGUF file of a folder or hub repository to load, if there is a choice.
         quantize: a format, or a mix such as "q4_k_m", for the matrices of a float checkpoint. Without it they stay
             as they are stored.
