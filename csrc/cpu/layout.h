@@ -20,7 +20,7 @@
 namespace gllm::cpu {
 
 inline constexpr int kTileRows = 16;
-inline constexpr int kStep = kInt8Run;  // columns in one turn of a kernel's main loop
+inline constexpr int kStep = 32;  // columns in one turn of a kernel's main loop
 
 struct Plane {
   int bits = 0;

@@ -44,7 +44,8 @@ struct DecodedRecord {
     load_reals<Real::f16>(pairs[row], run * kRun, weights);
 #pragma unroll
     for (float& weight : weights) {
-      if constexpr (kValueUnit<Id> != 1) weight = fmaf(weight, kValueUnit<Id>, 0);  // ggml reads FP4's -0 as +0
+      weight *= kValueUnit<Id>;
+      if constexpr (kEncoding<Id>.codebook == Codebook::fp4) weight += 0;  // ggml reads FP4's -0 as +0
       weight =
           Scales<Id>::kHasOffsets ? fmaf(scales[row][group], weight, offsets[row][group]) : scales[row][group] * weight;
     }

@@ -71,9 +71,10 @@ class Scales {
       if constexpr (kType == Real::f16) scale *= ptx::widen_f16(bits);
       if constexpr (kType == Real::f32) scale *= __uint_as_float(bits);
       if constexpr (kType == Real::e8m0) {
-        static_assert(kExponent == -1, "which keeps the top code finite, and makes the lowest two subnormal");
-        const int normal = ptx::multiply_add<1 << 23>(bits, 0 - (1u << 23));
-        const int subnormal = ptx::multiply_add<1 << 21>(bits, 1 << 21);
+        static_assert(kExponent == 0 || kExponent == -1, "so that at most the lowest two codes are subnormal");
+        constexpr uint32_t kLeast = 1 << (22 + kExponent);
+        const int normal = ptx::multiply_add<1 << 23>(bits, kExponent * (1u << 23));
+        const int subnormal = ptx::multiply_add<kLeast>(bits, kLeast);
         scale = __int_as_float(max(normal, subnormal));
       }
     }

@@ -12,11 +12,11 @@
 
 namespace gllm::cuda {
 
-// What a decoded 1 stands for. Only FP4 needs it, which saves the GEMV a multiplication of every pair.
+// What a decoded 1 stands for, where the scale has no room for that. It saves the GEMV a multiplication of every pair.
 template <FormatId Id, Real Type = Real::f16>
-inline constexpr float kValueUnit = kEncoding<Id>.codebook != Codebook::fp4 ? 1.0f
-                                    : Type == Real::f16                     ? 0x1p15f
-                                                                            : 0x1p127f;
+inline constexpr float kValueUnit = kEncoding<Id>.codebook == Codebook::fp4 ? (Type == Real::f16 ? 0x1p15f : 0x1p127f)
+                                    : kEncoding<Id>.real == Real::e8m0      ? 256.0f
+                                                                            : 1.0f;
 
 // What is missing from a decoded value. In bf16, codes that have an offset keep the bias of their conversion, for the
 // offset to take away.
@@ -91,7 +91,7 @@ __device__ inline uint32_t integer_pair(const Record<Id>& record) {
   return kValueOrigin<Id, Type> != 0 ? pair : remove_bias<Type, kAt, kEncoding<Id>.zero + kFlip>(pair);
 }
 
-// E5M2 is the top byte of an f16. E4M3 has one exponent bit less, and Scales makes up for that.
+// E5M2 is the top byte of an f16. E4M3 has one exponent bit less, and Scales or kValueUnit makes up for that.
 template <int Half, int Run, FormatId Id>
 __device__ inline uint32_t fp8_pair(const Record<Id>& record) {
   const uint32_t word = word_with_pair_at<kPairPosition<Id, Field::code, Half, Run>, 8>(record);

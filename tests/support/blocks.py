@@ -27,6 +27,9 @@ def random_bytes(format, count, seed):
     if format in FP8_TYPES:  # Their codes are finite.
         codes = blocks[:, :128]
         codes[~np.isfinite(codes.view(FP8_TYPES[format]))] &= 0x83
+    if format == "_mxfp8x32":  # It has no NaN, as a code or as a scale.
+        blocks[:, :32][blocks[:, :32] & 0x7F == 0x7F] &= 0x83
+        blocks[:, 32] = blocks[:, 32].clip(max=254)
     if format in (*FP8_TYPES, "_fp4x128"):  # Their scales stay clear of the ends of f32's range.
         top = blocks[:, 131 if format in FP8_TYPES else 67]
         top[:] = top & 0x80 | np.clip(top & 0x7F, 16, 112)
@@ -34,7 +37,10 @@ def random_bytes(format, count, seed):
 
 
 def _private_weights(format, blocks):
-    """Codes, an f32 scale, and then a zero or FP4's own scales."""
+    """Codes, a scale, and then a zero or FP4's own scales."""
+    if format == "_mxfp8x32":
+        scale = blocks[:, 32:].view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        return scale * blocks[:, :32].view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     bits = 8 if format in FP8_TYPES else 4 if format == "_fp4x128" else int(format[4])
     end = LAYOUTS[format].block_size * bits // 8
     scale, rest = blocks[:, end : end + 4].copy().view(np.float32), blocks[:, end + 4 :]

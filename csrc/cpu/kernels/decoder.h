@@ -54,9 +54,8 @@ class Decoder {
   Floats block_scale() const {
     constexpr float power_of_two = 1.0f / static_cast<float>(1 << -E.exponent);
     if constexpr (E.real == Real::e8m0) {
-      static_assert(E.exponent == -1);
       constexpr int offset = L.scalar_offset(Field::scale);
-      return half_of_e8m0(widen_u8(unit(offset, 1)));
+      return half_of_e8m0(widen_u8(unit(offset, 1))) * (2 * power_of_two);
     } else if constexpr (E.has(Field::scale)) {
       return scalar<Field::scale, E.real>() * power_of_two;
     } else {

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kPiece = 256;  // columns decoded at a time: a multiple of every block
 constexpr int kTokenBatch = 16;
+constexpr int kInt8Run = 32;
 
 // Calls visit(first column, weights, count) along one row.
 template <class Visit>

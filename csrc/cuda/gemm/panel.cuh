@@ -83,7 +83,7 @@ class PackedPanel {
   static constexpr int kGroupRuns = Scales<Id>::kGroup / kRun;
   static constexpr bool kHasOffsets = Scales<Id>::kHasOffsets;
   // The f32 scale of a byte may be too small for 16 bits where its weights are not.
-  static constexpr bool kHasTinyScales = kEncoding<Id>.real == Real::f32 && kEncoding<Id>[Field::code].bits == 8;
+  static constexpr bool kHasTinyScales = kEncoding<Id>.real != Real::f16 && kEncoding<Id>[Field::code].bits == 8;
   static constexpr bool kScalesInF32 = Type == Real::f32 || kHasTinyScales || (Type == Real::bf16 && kHasOffsets);
   static constexpr Real kValueType = Type == Real::bf16 && !kHasTinyScales ? Real::bf16 : Real::f16;
   // Other kinds of scale are exact in bf16.
@@ -119,8 +119,9 @@ class PackedPanel {
 
   template <int Half>
   __device__ static Halves weights_of(uint32_t pair, Halves scale, Halves second) {
-    if constexpr (kValueUnit<Id, kValueType> != 1) {  // It is the type's largest power of two, so no scale can take it.
-      constexpr uint32_t kUnit = twice(2 * kExponentBias<kValueType> << kMantissaBits<kValueType>);
+    if constexpr (kValueUnit<Id, kValueType> != 1) {
+      constexpr int kExponent = (std::bit_cast<int>(kValueUnit<Id, kValueType>) >> 23) - 127;
+      constexpr uint32_t kUnit = twice((kExponent + kExponentBias<kValueType>) << kMantissaBits<kValueType>);
       pair = ptx::multiply_pairs<kValueType>(pair, kUnit);
     }
     if constexpr (kScalesInF32) {

@@ -203,12 +203,16 @@ inline constexpr Format kFormats[] = {
     with_zero("_int8x32", 8, 32),
     scaled_fp8("_e4m3x128", Code::e4m3),
     scaled_fp8("_e5m2x128", Code::e5m2),
+    // Its f32 is the matrix's global scale, and so is the same in all blocks.
     {"_fp4x128", kNotGgml, 128, 76,
      {.code = Code::table, .codebook = Codebook::fp4, .real = Real::f32, .sub_scale = SubScale::unsigned_e4m3,
       .exponent = -1},
      {{code,      4,  byte(0),  {{128, 4}}},
       {scale,     32, byte(64)},
       {sub_scale, 8,  byte(68), {{8, 8}}}}},
+    {"_mxfp8x32", kNotGgml, 32, 33, {.code = Code::e4m3, .real = Real::e8m0},
+     {{code,  8, byte(0), {{32, 8}}},
+      {scale, 8, byte(32)}}},
 };
 // clang-format on
 

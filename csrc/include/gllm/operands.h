@@ -9,12 +9,8 @@ namespace gllm {
 
 enum class Activation : uint8_t { none, relu, silu, gelu, gelu_tanh };
 
-enum class Precision : uint8_t {
-  exact,
-  // Each run of kInt8Run activations is rounded, to nearest even, to multiples of its largest magnitude over 127.
-  int8,
-};
-inline constexpr int kInt8Run = 32;
+// What activations are rounded to; rounding.h says how.
+enum class Precision : uint8_t { exact, int8, int4, fp8_e4m3, fp8_e5m2, mxfp8, mxfp4, nvfp4 };
 
 // A [rows, columns] matrix in its device's layout.
 struct PackedMatrix {
