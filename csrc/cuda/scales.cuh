@@ -73,7 +73,7 @@ class Scales {
       if constexpr (kType == Real::e8m0) {
         static_assert(kExponent == 0 || kExponent == -1, "so that at most the lowest two codes are subnormal");
         constexpr uint32_t kLeast = 1 << (22 + kExponent);
-        const int normal = ptx::multiply_add<1 << 23>(bits, kExponent * (1u << 23));
+        const int normal = ptx::multiply_add<1 << 23>(bits, static_cast<uint32_t>(kExponent) << 23);
         const int subnormal = ptx::multiply_add<kLeast>(bits, kLeast);
         scale = __int_as_float(max(normal, subnormal));
       }
