@@ -35,31 +35,35 @@ endfunction()
 
 add_library(gllm_cuda STATIC
   attention/attention.cpp attention/decode.cu attention/prompt.cu
-  gemv.cu dequantize.cu dense.cu lookup.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp
+  gemv.cu dequantize.cu dense.cu lookup.cu repack.cu launch.cpp tensor_map.cpp
+  gemm/activations.cu gemm/gemm.cpp gemm/passes.cu positions.cu
   rows/elementwise.cu rows/reductions.cu)
 gllm_compile_for(gllm_cuda "${all_targets}")
 list(JOIN family_targets "\",\"" quoted_targets)
 set_property(SOURCE gemm/gemm.cpp PROPERTY COMPILE_DEFINITIONS GLLM_GEMM_TARGETS="${quoted_targets}")
 target_compile_definitions(gllm_cuda INTERFACE GLLM_CUDA_TARGETS="${all_targets}")
 
-# The next family of GEMMs, in the order of tiling.h. Each type is a compilation of its own, to keep the cores busy.
+# The next family of GEMMs, in the order of tiling.h. Further arguments are its shards, as in problem.h.
 macro(gllm_add_family family source)
   list(POP_FRONT family_targets targets)
   if(targets)
-    foreach(type ${ARGN})
-      add_library(gllm_${family}_${type} OBJECT gemm/${source})
-      gllm_compile_for(gllm_${family}_${type} "${targets}")
-      target_compile_definitions(gllm_${family}_${type} PRIVATE GLLM_GEMM_FAMILY=${family} GLLM_GEMM_TYPE=${type})
-      target_sources(gllm_cuda PRIVATE $<TARGET_OBJECTS:gllm_${family}_${type}>)
+    foreach(shard ${ARGN})
+      add_library(gllm_${family}_${shard} OBJECT gemm/${source})
+      gllm_compile_for(gllm_${family}_${shard} "${targets}")
+      target_compile_definitions(gllm_${family}_${shard} PRIVATE GLLM_GEMM_FAMILY=${family} GLLM_GEMM_SHARD=${shard})
+      target_sources(gllm_cuda PRIVATE $<TARGET_OBJECTS:gllm_${family}_${shard}>)
     endforeach()
   endif()
 endmacro()
 
 gllm_add_family(sm70 wmma.cu f16)
-gllm_add_family(sm75 mma.cu f16)
-gllm_add_family(sm80 mma.cu f16 bf16 f32)
-gllm_add_family(sm90 wgmma.cu f16 bf16 f32)
-gllm_add_family(sm100 tcgen05.cu f16 bf16 f32)
+gllm_add_family(sm75 mma.cu f16 others)
+gllm_add_family(sm80 mma.cu f16 bf16 tf32 others)
+gllm_add_family(sm89 mma.cu others)
+gllm_add_family(sm120 mma.cu others)
+gllm_add_family(sm90 wgmma.cu f16 bf16 tf32 others)
+gllm_add_family(sm100 tcgen05.cu f16 bf16 tf32 others)
+gllm_add_family(sm100a tcgen05.cu others)
 
 pybind11_add_module(_native_cuda NO_EXTRAS
   ../bindings/cuda_attention.cpp

@@ -14,7 +14,7 @@ from collections.abc import Collection
 OLDEST = 70
 PORTABLE = (70, 75, 80)  # The last one's machine code runs on all of SM8x, and its PTX on every later GPU.
 SPECIFIC = (90, 100, 103, 120, 121)  # Their tensor cores' own instructions need a target that runs nowhere else.
-FAMILIES = ("sm70", "sm75", "sm80", "sm90", "sm100")
+FAMILIES = ("sm70", "sm75", "sm80", "sm89", "sm120", "sm90", "sm100", "sm100a")
 SPECIFIC_FAMILIES = {"sm_90a": "sm90", "sm_100a": "sm100", "sm_103a": "sm100"}
 NAMES = {
     "volta": "7.0+PTX",
@@ -82,11 +82,14 @@ def choose(arch_list: str, gpus: Collection[int], known: Collection[int]) -> lis
 
 
 def by_family(targets: Collection[str]) -> dict[str, list[str]]:
-    """Each target gets its own family. So that GLLM_CUDA_UNIT can force them, it gets the older units too, as PTX."""
+    """Each target gets its own families. So that GLLM_CUDA_UNIT can force them, it gets the older units too, as PTX."""
     families: dict[str, list[str]] = {family: [] for family in FAMILIES}
     for target in targets:
         plain = "sm70" if sm_of(target) < 75 else "sm75" if sm_of(target) < 80 else "sm80"
         families[SPECIFIC_FAMILIES.get(target, plain)].append(target)
+    families["sm89"] = [target for target in families["sm80"] if sm_of(target) >= 89]
+    families["sm120"] = [target for target in targets if target in ("sm_120a", "sm_121a")]
+    families["sm100a"] = [target for target in targets if target == "sm_100a"]
     oldest_ptx = min((sm_of(target) for target in families["sm80"] if not target.endswith("a")), default=1000)
     if any(sm_of(target) < oldest_ptx for target in targets if target in SPECIFIC_FAMILIES):
         families["sm80"].insert(0, "compute_80")

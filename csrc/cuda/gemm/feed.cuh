@@ -15,44 +15,60 @@ namespace gllm::cuda {
 
 // A source names a thread's 16-byte vectors of a stage: for_each calls visit(index, offset, from, is_inside).
 
-template <Real Type, Tiling T>
-class SliceSource {
- public:
-  static constexpr int kStageBytes = T.tokens * kPaddedSliceBytes;
-  static constexpr int kVectors = ceil_div(T.tokens * kSliceBytes / kVectorBytes, T.threads);
+template <Tiling T>
+__device__ inline ptx::Shared factors_of(ptx::Shared slice) {
+  return slice + T.tokens * T.padded_pitch();
+}
 
-  __device__ SliceSource(const Problem& problem, const Job& job, uint32_t first_column)
-      : row_bytes_(problem.pitch * bytes_of(Type)),
-        byte_(first_column * bytes_of(Type) + threadIdx.x % kRowThreads * kVectorBytes),
+template <Tiling T>
+class SliceSource {
+  static constexpr int kSliceBytes = T.mode.slice_bytes(), kFactorBytes = T.factor_bytes();
+  static constexpr int kRowThreads = kSliceBytes / kVectorBytes, kTurns = ceil_div(T.tokens* kRowThreads, T.threads);
+  static_assert(kFactorBytes <= T.threads * kVectorBytes);
+
+ public:
+  static constexpr int kStageBytes = T.tokens * T.padded_pitch() + kFactorBytes;
+  static constexpr int kVectors = kTurns + (kFactorBytes > 0);
+
+  __device__ SliceSource(const Problem& problem, const Job& job)
+      : row_bytes_(problem.x_row_bytes),
+        byte_(job.first_panel * T.mode.panel_slices() * kSliceBytes + threadIdx.x % kRowThreads * kVectorBytes),
         tokens_(problem.call.tokens - job.first_token),
         row_(static_cast<const uint8_t*>(problem.call.x) +
-             uint64_t{job.first_token + threadIdx.x / kRowThreads} * row_bytes_) {}
+             uint64_t{job.first_token + threadIdx.x / kRowThreads} * row_bytes_),
+        factors_(job.factors<T>(problem) + threadIdx.x * kVectorBytes) {}
 
   template <class Visit>
   __device__ void for_each(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
+    for (int i = 0; i < kTurns; ++i) {
       const uint32_t further = i * T.threads / kRowThreads, token = threadIdx.x / kRowThreads + further;
       if (T.tokens % (T.threads / kRowThreads) != 0 && token >= T.tokens) break;
-      visit(i, token * kPaddedSliceBytes + threadIdx.x % kRowThreads * kVectorBytes,
+      visit(i, token * T.padded_pitch() + threadIdx.x % kRowThreads * kVectorBytes,
             row_ + uint64_t{further} * row_bytes_ + byte_, token < tokens_ && byte_ < row_bytes_);
+    }
+    if constexpr (kFactorBytes > 0) {
+      const uint32_t byte = threadIdx.x * kVectorBytes;
+      if (byte < kFactorBytes) visit(kTurns, factors_of<T>(byte), factors_, true);
     }
   }
 
-  __device__ void advance() { byte_ += kSliceBytes; }
+  __device__ void advance() {
+    byte_ += kSliceBytes;
+    factors_ += kFactorBytes;
+  }
 
  private:
-  static constexpr int kRowThreads = kSliceBytes / kVectorBytes;
-
   uint32_t row_bytes_;
   uint32_t byte_;
   uint32_t tokens_;
   const uint8_t* row_;
+  const uint8_t* factors_;
 };
 
-template <FormatId Id, Tiling T>
+template <Tiling T>
 class RecordSource {
-  static constexpr int kBytes = panel_bytes(Id), kTurns = ceil_div(kBytes, kLanes* kVectorBytes);
+  static constexpr int kBytes = T.mode.panel_bytes(), kTurns = ceil_div(kBytes, kLanes* kVectorBytes);
 
  public:
   static constexpr int kStageBytes = T.warp_tiles() * kBytes;
@@ -84,10 +100,10 @@ class RecordSource {
   const uint8_t* from_;
 };
 
-template <FormatId Id, Tiling T>
+template <Tiling T>
 class DenseSource {
  public:
-  static constexpr int kStageBytes = panel_bytes(Id);
+  static constexpr int kStageBytes = T.mode.panel_bytes();
   static constexpr int kVectors = kStageBytes / (kLanes * kVectorBytes);
   static_assert(T.warp_tiles() == 1);
 
@@ -110,7 +126,7 @@ class DenseSource {
   __device__ void advance() { byte_ += kDensePanelRowBytes; }
 
  private:
-  static constexpr int kElementBytes = bytes_of(kEncoding<Id>.real);
+  static constexpr int kElementBytes = bytes_of(kEncoding<T.mode.format>.real);
   static constexpr int kRowLanes = kDensePanelRowBytes / kVectorBytes;
 
   __device__ static uint32_t own_row() { return threadIdx.x % kLanes / kRowLanes; }
@@ -120,6 +136,40 @@ class DenseSource {
   uint32_t row_bytes_;
   uint32_t byte_;
   const uint8_t* row_;
+};
+
+// The positions of a 2:4 weight follow its kept half.
+template <class Kept, Tiling T>
+class SparseSource {
+  static constexpr int kBytes = T.mode.position_bytes(), kTurns = kBytes / (kLanes * kVectorBytes);
+  static_assert(T.warp_tiles() == 1);
+
+ public:
+  static constexpr int kStageBytes = Kept::kStageBytes + kBytes;
+  static constexpr int kVectors = Kept::kVectors + kTurns;
+
+  // Zeros are no valid positions, so a warp past the edge takes those of the last tile.
+  __device__ SparseSource(const Problem& problem, const Job& job, uint32_t tile)
+      : kept_(problem, job, tile), from_(job.positions<T.mode>(problem, min(tile, problem.tiles - 1))) {}
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    kept_.for_each(visit);
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      const uint32_t byte = (i * kLanes + threadIdx.x % kLanes) * kVectorBytes;
+      visit(Kept::kVectors + i, Kept::kStageBytes + byte, from_ + byte, true);
+    }
+  }
+
+  __device__ void advance() {
+    kept_.advance();
+    from_ += kBytes;
+  }
+
+ private:
+  Kept kept_;
+  const uint8_t* from_;
 };
 
 template <class Source, bool IsAsync>
@@ -169,16 +219,16 @@ class Ring {
 };
 
 // For each panel of the job, call next_panels once and then next_slice kSlices times.
-template <FormatId Id, Real Type, Tiling T>
+template <Tiling T>
 class Feed {
  public:
-  static constexpr int kSlices = panel_slices(Id, Type);
-  using Panels = std::array<Panel<Id, Type>, T.warp_tiles()>;
+  static constexpr int kSlices = T.mode.panel_slices();
+  using Panels = std::array<Panel<T.mode>, T.warp_tiles()>;
 
   __device__ Feed(const Problem& problem, const Job& job, ptx::Shared memory, uint32_t warp)
       : stages_(kIsAsync ? problem.stages : T.stages),
         weight_stages_(kIsAsync ? problem.weight_stages : T.weight_stages),
-        slices_({problem, job, job.first_panel * kPanelColumns}, job.panels * kSlices, memory, stages_),
+        slices_({problem, job}, job.panels * kSlices, memory, stages_),
         panels_({problem, job, job.first_row / kTileRows + warp * T.warp_tiles()}, job.panels,
                 slices_.end() + warp * weight_stages_ * Weights::kStageBytes, weight_stages_) {
 #pragma unroll 1
@@ -196,7 +246,7 @@ class Feed {
     const ptx::Shared stage = panels_.take();
     __syncwarp();
     const Panels panels = [&]<int... Tile>(std::integer_sequence<int, Tile...>) {
-      return Panels{Panel<Id, Type>(stage + Tile * kPanelBytes, threadIdx.x % kLanes)...};
+      return Panels{Panel<T.mode>(stage + Tile * kPanelBytes, stage + kPanelBytes, threadIdx.x % kLanes)...};
     }(std::make_integer_sequence<int, T.warp_tiles()>());
     __syncwarp();
     panels_.fetch();  // These copies join the next slice's group.
@@ -213,9 +263,10 @@ class Feed {
   }
 
  private:
-  static constexpr bool kIsAsync = T.family == Family::sm80;
-  static constexpr uint32_t kPanelColumns = panel_columns(Id), kPanelBytes = panel_bytes(Id);
-  using Weights = std::conditional_t<is_dense(Id), DenseSource<Id, T>, RecordSource<Id, T>>;
+  static constexpr bool kIsAsync = has_async_copies(T.family);
+  static constexpr uint32_t kPanelBytes = T.mode.panel_bytes();
+  using Values = std::conditional_t<is_dense(T.mode.format), DenseSource<T>, RecordSource<T>>;
+  using Weights = std::conditional_t<T.mode.is_sparse, SparseSource<Values, T>, Values>;
 
   // Past the end the groups are empty, which keeps their count in step.
   __device__ void fetch_slice() {
@@ -235,7 +286,7 @@ class Feed {
   }
 
   uint32_t stages_, weight_stages_;
-  Ring<SliceSource<Type, T>, kIsAsync> slices_;
+  Ring<SliceSource<T>, kIsAsync> slices_;
   Ring<Weights, kIsAsync> panels_;
 };
 

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "cuda/gemm/activations.h"
 #include "cuda/gemm/passes.h"
 #include "cuda/gemm/problem.h"
 #include "cuda/tensor_map.h"
@@ -14,21 +15,21 @@ namespace {
 constexpr std::string_view kTargets[kFamilyCount] = {GLLM_GEMM_TARGETS};
 constexpr int64_t kMostOfAnything = int64_t{1} << 30;  // Kernels count rows, tokens and jobs in 32 bits.
 
+constexpr bool has_shard(Family family, Shard shard) {
+  constexpr FormatId kAny = 0;
+  if (shard == Shard::others) return family != Family::sm70;
+  return has_instruction(family, {kAny, static_cast<Input>(shard)});
+}
+
 template <int Index = 0>
-const void* find_kernel(const Tiling& tiling, FormatId format, Real type) {
-  constexpr auto kFamily = static_cast<Family>(Index);
-  if constexpr (Index + 1 < kFamilyCount) {
-    if (tiling.family != kFamily) return find_kernel<Index + 1>(tiling, format, type);
+const void* find_kernel(const Tiling& tiling) {
+  constexpr auto kFamily = static_cast<Family>(Index / kShardCount);
+  constexpr auto kShard = static_cast<Shard>(Index % kShardCount);
+  if constexpr (has_shard(kFamily, kShard) && !kTargets[Index / kShardCount].empty()) {
+    if (tiling.family == kFamily && shard_of(tiling.mode) == kShard) return find_gemm_kernel<kFamily, kShard>(tiling);
   }
-  if constexpr (kTargets[Index].empty()) {
-    throw std::invalid_argument("this family of kernels was not built");
-  } else {
-    if constexpr (kFamily >= Family::sm80) {
-      if (type == Real::f32) return find_gemm_kernel<kFamily, Real::f32>(format, tiling.tokens);
-      if (type == Real::bf16) return find_gemm_kernel<kFamily, Real::bf16>(format, tiling.tokens);
-    }
-    return find_gemm_kernel<kFamily, Real::f16>(format, tiling.tokens);
-  }
+  if constexpr (Index + 1 < kFamilyCount * kShardCount) return find_kernel<Index + 1>(tiling);
+  throw std::invalid_argument("this family of kernels was not built");
 }
 
 void require(bool condition, const char* message) {
@@ -37,7 +38,9 @@ void require(bool condition, const char* message) {
 
 Problem describe(const Linear& call, const GemmPlan& plan) {
   const Tiling& tiling = plan.tiling;
+  const Mode& mode = tiling.mode;
   const PackedMatrix& weight = call.weight;
+  const int64_t panels = ceil_div(weight.columns, mode.panel_columns());
   const int64_t records = ceil_div(weight.columns, kRecordColumns);
   const int64_t row_blocks = ceil_div(weight.rows, tiling.rows), token_tiles = ceil_div(call.tokens, tiling.tokens);
   require(plan.parts > 0 && ceil_div(records, ceil_div(records, plan.parts)) == plan.parts, "a part of K is empty");
@@ -47,14 +50,21 @@ Problem describe(const Linear& call, const GemmPlan& plan) {
           "on CUDA a product has at most 2^30 tokens, outputs and tiles");
   require(plan.routing.chosen == nullptr || (plan.parts == 1 && std::cmp_equal(plan.routing.run_tokens, tiling.tokens)),
           "a run of tokens must be one tile, over all of K");
+  require(plan.routing.chosen == nullptr || shard_of(mode) != Shard::others, "experts take only dense, wide inputs");
+  require(mode.is_narrow() || mode.type() == call.type, "a wide input must be the type of x");
 
   const auto narrow = [](int64_t number) { return static_cast<uint32_t>(number); };
   return {.call = call,
           .routing = plan.routing,
-          .pitch = narrow(is_dense(weight.format) ? dense_pitch(weight.columns) : weight.columns),
+          .positions = plan.positions,
+          .factors = nullptr,
+          .token_scales = nullptr,
+          .x_row_bytes = narrow(mode.is_narrow() ? panels * mode.panel_slices() * mode.slice_bytes()
+                                                 : x_pitch(weight, mode.is_sparse) * bytes_of(call.type)),
+          .pitch = narrow(x_pitch(weight, false)),
           .tiles = narrow(ceil_div(weight.rows, kTileRows)),
-          .panels = narrow(ceil_div(weight.columns, panel_columns(weight.format))),
-          .part_panels = narrow(ceil_div(records, plan.parts) * kRecordColumns / panel_columns(weight.format)),
+          .panels = narrow(panels),
+          .part_panels = narrow(ceil_div(records, plan.parts) * kRecordColumns / mode.panel_columns()),
           .tile_tokens = narrow(tiling.tokens),
           .stages = narrow(tiling.stages),
           .weight_stages = narrow(tiling.weight_stages),
@@ -64,15 +74,58 @@ Problem describe(const Linear& call, const GemmPlan& plan) {
           .jobs = narrow(row_blocks * token_tiles * plan.parts)};
 }
 
-int64_t tf32_floats(const Problem& problem) {
-  return problem.call.type == Real::f32 ? problem.call.tokens * problem.pitch : 0;
+// Where things begin in it, in floats. x comes first, if it is converted.
+struct Workspace {
+  int64_t factors = 0;
+  int64_t token_scales = 0;
+  int64_t part_sums = 0;
+  int64_t end = 0;
+
+  Workspace(const Problem& problem, const GemmPlan& plan) {
+    const Mode& mode = plan.tiling.mode;
+    const int64_t tokens = problem.call.tokens;
+    const int64_t padded_tokens = mode.is_narrow() ? int64_t{problem.token_tiles} * problem.tile_tokens : 0;
+    factors = mode.is_narrow() || mode.input == Input::tf32 ? tokens * problem.x_row_bytes / 4 : 0;
+    token_scales = factors + padded_tokens * problem.panels * mode.panel_slices() * mode.factor_bytes() / 4;
+    part_sums = token_scales + padded_tokens;
+    end = part_sums + (plan.parts > 1 ? plan.parts * tokens * problem.call.weight.rows : 0);
+  }
+};
+
+// NVFP4's global scale, if the weight has one.
+const float* global_scale(const PackedMatrix& weight, Mode mode) {
+  if (!mode.has_token_scales() || !mode.encoding().has(Field::scale)) return nullptr;
+  return reinterpret_cast<const float*>(weight.data + kLayouts[weight.format].position(Field::scale, 0, 0, 0) / 8);
 }
 
-TensorMaps map_operands(const Problem& problem, Real type) {
+// Leaves the problem with x as the tensor cores take it.
+void convert_activations(Problem& problem, const Tiling& tiling, const Workspace& places, float* workspace, const Queue& queue) {
+  const Mode& mode = tiling.mode;
+  const Linear& call = problem.call;
+  if (mode.is_narrow()) {
+    const Activations from = {call.x, call.type, static_cast<uint32_t>(call.tokens),
+                              static_cast<uint32_t>(x_pitch(call.weight, mode.is_sparse)), mode.precision(),
+                              static_cast<uint32_t>(mode.run())};
+    const EncodedActivations to = {reinterpret_cast<uint8_t*>(workspace),
+                                   reinterpret_cast<uint8_t*>(workspace + places.factors),
+                                   workspace + places.token_scales, global_scale(call.weight, mode),
+                                   problem.panels * mode.panel_columns() * mode.spread()};
+    encode_activations(from, tiling, to, queue);
+    problem.factors = to.factors;
+    problem.token_scales = to.token_scales;
+  } else if (mode.input == Input::tf32) {
+    prepare_tf32(static_cast<const float*>(call.x), places.factors, workspace, queue);
+  } else {
+    return;
+  }
+  problem.call.x = workspace;
+}
+
+TensorMaps map_operands(const Problem& problem) {
   const Linear& call = problem.call;
   TensorMaps maps{};
   maps.x =
-      map_rows(call.x, call.tokens, int64_t{problem.pitch} * bytes_of(type), problem.tile_tokens / problem.cluster);
+      map_rows(call.x, call.tokens, problem.x_row_bytes, problem.tile_tokens / problem.cluster);
   if (is_dense(call.weight.format)) {
     const int64_t rows = int64_t{problem.routing.matrices - 1} * problem.tiles * kTileRows + call.weight.rows;
     maps.dense_weight = map_rows(call.weight.data, rows, row_bytes(call.weight.format, problem.pitch), kTileRows);
@@ -85,21 +138,18 @@ TensorMaps map_operands(const Problem& problem, Real type) {
 std::string_view gemm_targets(Family family) { return kTargets[static_cast<int>(family)]; }
 
 int64_t gemm_workspace(const Linear& call, const GemmPlan& plan) {
-  const int64_t activations = tf32_floats(describe(call, plan));
-  return activations + (plan.parts > 1 ? plan.parts * call.tokens * call.weight.rows : 0);
+  return Workspace(describe(call, plan), plan).end;
 }
 
 void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Queue& queue) {
   const Tiling& tiling = plan.tiling;
-  const void* kernel = find_kernel(tiling, call.weight.format, call.type);
+  const void* kernel = find_kernel(tiling);
   queue.allow_all_shared_memory(kernel);  // This also gives a new thread the context that encoding a map needs.
 
   Problem problem = describe(call, plan);
-  float* part_sums = workspace + tf32_floats(problem);
-  if (call.type == Real::f32) {
-    prepare_tf32(static_cast<const float*>(call.x), tf32_floats(problem), workspace, queue);
-    problem.call.x = workspace;
-  }
+  const Workspace places(problem, plan);
+  float* part_sums = workspace + places.part_sums;
+  convert_activations(problem, tiling, places, workspace, queue);
   if (plan.parts > 1) {
     problem.call.y = part_sums;
     problem.call.type = Real::f32;
@@ -110,7 +160,7 @@ void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Queu
   Queue::Shape shape = {problem.jobs, tiling.threads, tiling.shared_bytes};
   TensorMaps maps{};
   if (is_persistent(tiling.family)) {
-    maps = map_operands(problem, call.type);
+    maps = map_operands(problem);
     shape.blocks =
         std::min<int64_t>(problem.jobs, std::max(queue.sm_count() / plan.cluster, 1) * int64_t{plan.cluster});
     shape.cluster = plan.cluster;

@@ -16,6 +16,7 @@ struct GemmPlan {
   int parts;    // of K
   int cluster;  // 1, or from SM90 2
   Routing routing = {};
+  const uint8_t* positions = nullptr;  // of a 2:4 weight, whose kept half is the call's
 };
 
 // What a family was compiled for, parted by spaces. It may be nothing, and the driver chooses among them.
@@ -24,7 +25,12 @@ std::string_view gemm_targets(Family family);
 // In floats. Throws std::invalid_argument if the plan cannot carry out the call.
 int64_t gemm_workspace(const Linear& call, const GemmPlan& plan);
 
-// f32 is multiplied as TF32. With a dense weight, the rows of x are padded as its own are.
+// Elements in a row of x. With a dense weight, they are padded as its own are.
+constexpr int64_t x_pitch(const PackedMatrix& weight, bool is_sparse) {
+  return (is_sparse ? 2 : 1) * (is_dense(weight.format) ? dense_pitch(weight.columns) : weight.columns);
+}
+
+// x has the type of a wide input, or any for a narrow one.
 void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Queue& queue);
 
 }  // namespace gllm::cuda

@@ -36,6 +36,17 @@ struct Job {
   // A tile of its matrix, counted from the top of the stack.
   __device__ uint32_t stacked(const Problem& problem, uint32_t tile) const { return matrix * problem.tiles + tile; }
 
+  // Of its first slice, and of one tile's first panel.
+  template <Tiling T>
+  __device__ const uint8_t* factors(const Problem& problem) const {
+    const uint64_t panel = uint64_t{first_token / T.tokens} * problem.panels + first_panel;
+    return problem.factors + panel * (T.mode.panel_slices() * T.factor_bytes());
+  }
+  template <Mode M>
+  __device__ const uint8_t* positions(const Problem& problem, uint32_t tile) const {
+    return problem.positions + tile * tile_position_bytes(problem.call.weight.columns) + first_panel * M.position_bytes();
+  }
+
   // Of its `most` tiles of 16 rows, those that exist.
   __device__ uint32_t tiles(const Problem& problem, uint32_t most) const {
     return min(most, problem.tiles - first_row / kTileRows);

@@ -1,52 +1,116 @@
-// The GEMM on mma.sync, for SM75 to SM89, SM120, and any later GPU. It is compiled as two families, since SM75 has no
-// cp.async.
+// The GEMM on mma.sync, for SM75 to SM89, SM120, and any later GPU. SM75 has no cp.async, and later families only add
+// inputs.
 //
 // Eight warps lie side by side along the rows. So no weight is decoded twice, and no warp waits for another's weights;
 // in return, every warp reads the whole slice of activations.
 #include "cuda/gemm/feed.cuh"
 #include "cuda/gemm/instances.cuh"
+#include "cuda/gemm/promotion.cuh"
 #include "cuda/gemm/store.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/any_mma.cuh"
 
 namespace gllm::cuda {
 namespace {
 
 extern __shared__ __align__(128) uint8_t memory[];
 
-template <Family F, FormatId Id, Real Type, int Tokens>
-__global__ void __maxnreg__((warp_tiling(F, Id, Type, Tokens).registers))
+// The B operands of one step, for two fragments of 8 tokens.
+template <Tiling T>
+struct Tokens {
+  static constexpr Mode M = T.mode;
+
+  uint32_t words[2][4] = {};
+  uint32_t scales[2] = {};
+
+  __device__ Tokens(ptx::Shared slice, uint32_t lane, int step, int fragment) {
+    const ptx::Shared corner = slice + 8 * fragment * T.padded_pitch() + step * M.spread() * kStepBytes;
+    if constexpr (M.is_sparse) {
+      const ptx::Shared own_row = corner + lane % 8 * T.padded_pitch() + lane / 8 * kVectorBytes;
+      ptx::load_matrices(own_row, words[0]);
+      ptx::load_matrices(own_row + 8 * T.padded_pitch(), words[1]);
+    } else {
+      uint32_t both[4];
+      ptx::load_matrices(corner + ((lane / 16 * 8 + lane % 8) * T.padded_pitch() + lane / 8 % 2 * kVectorBytes), both);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i / 2][i % 2] = both[i];
+    }
+    if constexpr (M.is_block_scaled()) {
+      const int byte = step * M.step_scales();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        ptx::load<4>(factors_of<T>(slice) + 4 * (byte / 4 * T.tokens + 8 * (fragment + i) + lane / 4), scales + i);
+        scales[i] >>= byte % 4 * 8;
+      }
+    }
+  }
+
+  __device__ float4 times(const Operands& a, int step, int i, float4 sums) const {
+    const int byte = step * M.step_scales();
+    const ptx::MmaExtras extras = {a.positions[step], a.block_scales[byte / 4] >> byte % 4 * 8, scales[i]};
+    return ptx::mma<M.instruction()>(a.steps[step], words[i], sums, extras);
+  }
+};
+
+template <Tiling T, int Tiles = T.warp_tiles()>
+__device__ inline void multiply_slice(const Operands (&a)[Tiles], ptx::Shared x, float4 (&sums)[Tiles][T.tokens / 8]) {
+  constexpr bool kIsPromoted = T.mode.is_promoted();
+  constexpr int kRunSteps = kIsPromoted ? kSliceSteps / T.mode.slice_runs() : 1;
+  // An integer that is added to this float's bits is added to its value. Up to SM80 a conversion takes 8 cycles.
+  constexpr float kStart = T.mode.is_integer() ? 0x1.8p23f : 0;
+#pragma unroll
+  for (int run = 0; run < kSliceSteps / kRunSteps; ++run) {
+#pragma unroll
+    for (int first = 0; first < T.tokens / 8; first += 2) {
+      float4 partial[2 * Tiles];
+#pragma unroll
+      for (int i = 0; i < 2 * Tiles; ++i) {
+        partial[i] = kIsPromoted ? float4{kStart, kStart, kStart, kStart} : sums[i / 2][first + i % 2];
+      }
+#pragma unroll
+      for (int step = run * kRunSteps; step < (run + 1) * kRunSteps; ++step) {
+        const Tokens<T> b(x, threadIdx.x % kLanes, step, first);
+#pragma unroll
+        for (int i = 0; i < 2 * Tiles; ++i) partial[i] = b.times(a[i / 2], step, i % 2, partial[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kIsPromoted) {
+          const TokenFactors<T> factors(factors_of<T>(x), run, first + i);
+#pragma unroll
+          for (int tile = 0; tile < Tiles; ++tile) {
+            const float4 four = partial[2 * tile + i];
+            factors.promote(float4{four.x - kStart, four.y - kStart, four.z - kStart, four.w - kStart},
+                            a[tile].runs[run], sums[tile][first + i]);
+          }
+        } else {
+#pragma unroll
+          for (int tile = 0; tile < Tiles; ++tile) sums[tile][first + i] = partial[2 * tile + i];
+        }
+      }
+    }
+  }
+}
+
+template <Family F, FormatId Id, Input In, bool IsSparse, int TileTokens>
+__global__ void __maxnreg__((kTiling<Id, In, IsSparse, TileTokens>.registers))
     mma_kernel(const __grid_constant__ Problem problem) {
-  constexpr Tiling T = warp_tiling(F, Id, Type, Tokens);
+  constexpr Tiling T = kTiling<Id, In, IsSparse, TileTokens>;
   constexpr int kTiles = T.warp_tiles();
   const uint32_t warp = ptx::warp_index(), lane = threadIdx.x % kLanes;
-  // One ldmatrix fetches a step of 16 tokens: both halves of the first eight, then those of the second.
-  const uint32_t own_row = (lane / 16 * 8 + lane % 8) * kPaddedSliceBytes + lane / 8 % 2 * kVectorBytes;
 
   const Job job(problem, blockIdx.x, T.rows);
   if (job.is_idle(problem)) return;
-  Feed<Id, Type, T> feed(problem, job, sync::shared_address(memory), warp);
-  float4 sums[kTiles][Tokens / 8] = {};
+  Feed<T> feed(problem, job, sync::shared_address(memory), warp);
+  float4 sums[kTiles][TileTokens / 8] = {};
 #pragma unroll 1
   for (uint32_t left = job.panels; left > 0; --left) {
     const auto panels = feed.next_panels();
     static_for<feed.kSlices>([&]<int Slice>() {
-      const ptx::Shared x = feed.next_slice() + own_row;
-      Operands<Type> a[kTiles];
+      const ptx::Shared x = feed.next_slice();
+      Operands a[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) a[tile] = panels[tile].template decode<Slice>();
-#pragma unroll
-      for (int step = 0; step < kSliceSteps; ++step) {
-#pragma unroll
-        for (int i = 0; i < Tokens / 8; i += 2) {
-          uint32_t b[4];
-          ptx::load_matrices(x + 8 * i * kPaddedSliceBytes + step * kStepBytes, b);
-#pragma unroll
-          for (int tile = 0; tile < kTiles; ++tile) {
-            sums[tile][i] = ptx::mma<Type>(a[tile].steps[step], {b[0], b[1]}, sums[tile][i]);
-            sums[tile][i + 1] = ptx::mma<Type>(a[tile].steps[step], {b[2], b[3]}, sums[tile][i + 1]);
-          }
-        }
-      }
+      multiply_slice<T>(a, x, sums);
     });
   }
 
@@ -60,9 +124,9 @@ __global__ void __maxnreg__((warp_tiling(F, Id, Type, Tokens).registers))
 }  // namespace
 
 template <>
-const void* find_gemm_kernel<kFamily, kType>(FormatId format, int tile_tokens) {
-  return kernel_among_instances(format, tile_tokens,
-                                [](auto id, auto tokens) { return mma_kernel<kFamily, id(), kType, tokens()>; });
+const void* find_gemm_kernel<kFamily, kShard>(const Tiling& tiling) {
+  return kernel_among_instances(
+      tiling, [&]<Mode M, int TileTokens>() { return mma_kernel<kFamily, M.format, M.input, M.is_sparse, TileTokens>; });
 }
 
 }  // namespace gllm::cuda

@@ -1,211 +1,78 @@
 // A warp's panel of weights. It is taken from shared memory all at once, which frees its stage, and is then decoded a
-// slice at a time into the A operands of four MMAs.
-//
-// A lane has columns 2t and 2t + 1 of a run, but a TF32 MMA gives it t and t + 4. The activations are reordered to
-// match.
+// slice at a time into the A operands of four MMAs. A sparse MMA takes the kept half of a 2:4 weight just as a dense one
+// would, so only the positions are new to it.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/gemm/tiling.h"
-#include "cuda/ptx/loads.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/warp.cuh"
-#include "cuda/reals.cuh"
-#include "cuda/scales.cuh"
-#include "cuda/values.cuh"
+#include "cuda/gemm/narrow_values.cuh"
+#include "cuda/gemm/wide_values.cuh"
 
 namespace gllm::cuda {
 
-template <Real Type>
-struct Operands {
-  static constexpr int kRuns = kSliceBytes / bytes_of(Type) / kRun;
-
-  uint32_t steps[kSliceSteps][4];
-
-  __device__ void set(int run, int half, uint32_t pair) { steps[run / 2][run % 2 * 2 + half] = pair; }
-
-  __device__ void set(int run, int half, float2 weights) {
-    if constexpr (Type == Real::f32) {
-      steps[run][half] = ptx::round_to_tf32(weights.x);
-      steps[run][2 + half] = ptx::round_to_tf32(weights.y);
-    } else {
-      set(run, half, ptx::pack<Type>(weights.x, weights.y));
-    }
-  }
-};
-
-// Scales are combined in f32. In f16 they are then rounded, and one instruction scales a pair of exact integers. A bf16
-// has too few bits to be rounded twice: its scale comes in two pieces, and a weight with an offset is made in f32.
-template <FormatId Id, Real Type>
-class PackedPanel {
+// positions.h says what a lane's words are.
+template <Mode M>
+class Positions {
  public:
-  __device__ PackedPanel(ptx::Shared panel, uint32_t lane) : record_(panel, lane), t_(lane % 4) {
-    const Scales<Id> own(record_, t_);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const float upper = own.scales[0][group], lower = own.scales[1][group];
-      scales_[group] = keep(upper, lower);
-      if constexpr (kHasOffsets) {
-        seconds_[group] = keep(offset_of(upper, own.offsets[0][group]), offset_of(lower, own.offsets[1][group]));
-      } else if constexpr (kSplitsScales) {
-        const float2 rounded = ptx::unpack_bf16(scales_[group]);
-        seconds_[group] = keep(upper - rounded.x, lower - rounded.y);
-      }
+  __device__ Positions(ptx::Shared panel, uint32_t lane) : t_(lane % 4) {
+    static_for<M.position_bytes() / kVectorsBytes>(
+        [&]<int I>() { ptx::load<kVectorBytes, I * kVectorsBytes>(panel + lane * kVectorBytes, spans_ + 4 * I); });
+  }
+
+  // For mma.sync and wgmma.
+  template <int Step>
+  __device__ uint32_t of_step() const {
+    if constexpr (M.is_narrow()) {
+      return interleaved(spans_[Step], ptx::exchange<1>(spans_[Step]), t_ % 2 == 0 ? 0x5140 : 0x3726);
+    } else {
+      return Step % 2 == 0 ? spans_[Step / 2] : ptx::exchange<2>(spans_[Step / 2]);
     }
   }
 
-  template <int Slice>
-  __device__ Operands<Type> decode() const {
-    constexpr int kSpans = Operands<Type>::kRuns / kSpanRuns;
-    Operands<Type> operands;
-    static_for<kSpans>([&]<int I>() {
-      constexpr int kIndex = Slice * kSpans + I;
-      const SpanValues values = decode_span<kIndex, kValueType>(record_, t_);
-#pragma unroll
-      for (int first = 0; first < kSpanRuns; first += kGroupRuns) {
-        const int group = (kIndex * kSpanRuns + first) / kGroupRuns;
-        const Halves scale = fetch(scales_, group);
-        const Halves second = kHasOffsets || kSplitsScales ? fetch(seconds_, group) : Halves{};
-#pragma unroll
-        for (int run = first; run < first + kGroupRuns; ++run) {
-          operands.set(I * kSpanRuns + run, 0, weights_of<0>(values.pairs[0][run], scale, second));
-          operands.set(I * kSpanRuns + run, 1, weights_of<1>(values.pairs[1][run], scale, second));
-        }
-      }
-    });
-    return operands;
+  // For tcgen05: column t of rows g and g + 8, of the four columns that two spans take.
+  template <int FirstSpan>
+  __device__ uint2 of_columns() const {
+    const auto run = [&](int which) {
+      const uint32_t first = ptx::value_in_quad(spans_[FirstSpan], t_ % 2 * 2 + which);
+      const uint32_t second = ptx::value_in_quad(spans_[FirstSpan + 1], t_ % 2 * 2 + which);
+      return t_ < 2 ? first : second;
+    };
+    const uint2 runs = {run(0), run(1)};
+    return M.is_narrow() ? uint2{interleaved(runs.x, runs.y, 0x5140), interleaved(runs.x, runs.y, 0x7362)} : runs;
   }
 
  private:
-  static constexpr int kGroups = Scales<Id>::kGroups;
-  static constexpr int kGroupRuns = Scales<Id>::kGroup / kRun;
-  static constexpr bool kHasOffsets = Scales<Id>::kHasOffsets;
-  // The f32 scale of a byte may be too small for 16 bits where its weights are not.
-  static constexpr bool kHasTinyScales = kEncoding<Id>.real != Real::f16 && kEncoding<Id>[Field::code].bits == 8;
-  static constexpr bool kScalesInF32 = Type == Real::f32 || kHasTinyScales || (Type == Real::bf16 && kHasOffsets);
-  static constexpr Real kValueType = Type == Real::bf16 && !kHasTinyScales ? Real::bf16 : Real::f16;
-  // Other kinds of scale are exact in bf16.
-  static constexpr bool kSplitsScales =
-      Type == Real::bf16 && !kScalesInF32 && (kEncoding<Id>.real == Real::f16 || kEncoding<Id>.real == Real::f32);
+  static constexpr int kVectorsBytes = kLanes * kVectorBytes;
 
-  // A number for each of the lane's two rows.
-  using Halves = std::conditional_t<kScalesInF32, float2, uint32_t>;
-
-  __device__ static Halves keep(float upper, float lower) {
-    if constexpr (kScalesInF32) {
-      return {upper, lower};
-    } else {
-      return ptx::pack<Type>(upper, lower);
-    }
+  // One row's nibbles of two runs, by turns, as Order::fours has them. The selector does that for whole bytes.
+  __device__ static uint32_t interleaved(uint32_t a, uint32_t b, uint32_t selector) {
+    const uint32_t bytes = __byte_perm(a, b, selector), differing = (bytes ^ bytes >> 4) & 0x00f000f0;
+    return bytes ^ differing ^ differing << 4;
   }
 
-  // From the lane whose quarter the group is in.
-  __device__ static Halves fetch(const Halves (&own)[kGroups], int group) {
-    const Halves halves = own[group % kGroups];
-    if constexpr (kScalesInF32) {
-      return {ptx::value_in_quad(halves.x, group / kGroups), ptx::value_in_quad(halves.y, group / kGroups)};
-    } else {
-      return ptx::value_in_quad(halves, group / kGroups);
-    }
-  }
-
-  __device__ static float offset_of(float scale, float stored) {
-    constexpr float kOrigin = kValueOrigin<Id, kValueType>;
-    const float offset = Scales<Id>::kOffsetSign < 0 ? -stored : stored;
-    return kOrigin == 0 ? offset : fmaf(scale, kOrigin, offset);
-  }
-
-  template <int Half>
-  __device__ static Halves weights_of(uint32_t pair, Halves scale, Halves second) {
-    if constexpr (kValueUnit<Id, kValueType> != 1) {
-      constexpr int kExponent = (std::bit_cast<int>(kValueUnit<Id, kValueType>) >> 23) - 127;
-      constexpr uint32_t kUnit = twice((kExponent + kExponentBias<kValueType>) << kMantissaBits<kValueType>);
-      pair = ptx::multiply_pairs<kValueType>(pair, kUnit);
-    }
-    if constexpr (kScalesInF32) {
-      const float factor = Half == 0 ? scale.x : scale.y, offset = Half == 0 ? second.x : second.y;
-      if constexpr (kValueType == Real::bf16) {
-        // Read as an f32, the pair is its high half plus 0x4300 / 65536, to within 1/2000 of a code's step.
-        const float high_offset = fmaf(factor, -0x4300p-16f, offset);
-        return {fmaf(__uint_as_float(pair << 16), factor, offset), fmaf(__uint_as_float(pair), factor, high_offset)};
-      } else {
-        const float2 values = ptx::unpack_f16(pair);
-        return {fmaf(values.x, factor, offset), fmaf(values.y, factor, offset)};
-      }
-    } else if constexpr (kHasOffsets) {
-      return ptx::fma_pairs<Type>(pair, ptx::spread<Half>(scale), ptx::spread<Half>(second));
-    } else if constexpr (kSplitsScales) {
-      const uint32_t rest = ptx::multiply_pairs<Type>(pair, ptx::spread<Half>(second));
-      return ptx::fma_pairs<Type>(pair, ptx::spread<Half>(scale), rest);
-    } else {
-      return ptx::multiply_pairs<Type>(pair, ptx::spread<Half>(scale));
-    }
-  }
-
-  Record<Id> record_;
   uint32_t t_;
-  Halves scales_[kGroups];
-  Halves seconds_[kGroups];  // offsets, or what rounding took from the scales
+  uint32_t spans_[M.panel_columns() / kSpan];
 };
 
-// Where a byte of a dense panel's row lies. The panel is two boxes 128 bytes wide, with TMA's swizzle.
-__device__ constexpr uint32_t dense_panel_offset(uint32_t row, uint32_t byte) {
-  return (byte / kSliceBytes * kTileRows + row) * kSliceBytes + (byte % kSliceBytes ^ row % 8 * kVectorBytes);
-}
+template <Mode M>
+struct Panel {
+  using Wide = std::conditional_t<is_dense(M.format), DenseValues<M.format, M.type()>, PackedValues<M.format, M.type()>>;
+  using Narrow = std::conditional_t<is_dense(M.format), ByteValues, NarrowValues<M>>;
 
-template <FormatId Id, Real Type>
-class DensePanel {
- public:
-  __device__ DensePanel(ptx::Shared panel, uint32_t lane) {
-    // A run of f32 is two of the swizzle's vectors, so neighbouring rows would meet. Odd ones take another run first.
-    const bool is_swapped = kStored == Real::f32 && lane / 4 % 2 == 1;
-    const ptx::Shared own = (panel + dense_panel_offset(lane / 4, lane % 4 * kPairBytes)) ^ (is_swapped ? 64 : 0);
-    uint32_t loaded[2][kRuns][kPairWords];
-    static_for<2 * kRuns>([&]<int I>() {
-      constexpr int kByte = I / 2 * 4 * kPairBytes,
-                    kBox = dense_panel_offset(I % 2 * 8, kByte / kSliceBytes * kSliceBytes);
-      ptx::load<kPairBytes, kBox>(own ^ kByte % kSliceBytes, loaded[I % 2][I / 2]);
-    });
-#pragma unroll
-    for (int i = 0; i < 2 * kRuns * kPairWords; ++i) {
-      const int half = i % 2, run = i / 2 % kRuns, word = i / 2 / kRuns;
-      pairs_[half][run][word] = is_swapped ? loaded[half][run ^ 2][word] : loaded[half][run][word];
-    }
-  }
+  std::conditional_t<M.is_narrow(), Narrow, Wide> values;
+  Positions<M> positions;
+
+  __device__ Panel(ptx::Shared values_at, ptx::Shared positions_at, uint32_t lane)
+      : values(values_at, lane), positions(positions_at, lane) {}
 
   template <int Slice>
-  __device__ Operands<Type> decode() const {
-    Operands<Type> operands;
-#pragma unroll
-    for (int i = 0; i < 2 * Operands<Type>::kRuns; ++i) {
-      const int half = i % 2, run = i / 2;
-      const uint32_t* words = pairs_[half][Slice * Operands<Type>::kRuns + run];
-      if constexpr (kStored == Real::f32) {
-        operands.set(run, half, float2{__uint_as_float(words[0]), __uint_as_float(words[1])});
-      } else {
-        const uint32_t pair = kStored == Real::e4m3 ? ptx::widen_e4m3(words[0]) : words[0];
-        if constexpr (Type == (kStored == Real::bf16 ? Real::bf16 : Real::f16)) {
-          operands.set(run, half, pair);
-        } else {
-          operands.set(run, half, kStored == Real::bf16 ? ptx::unpack_bf16(pair) : ptx::unpack_f16(pair));
-        }
-      }
-    }
+  __device__ Operands decode() const {
+    Operands operands = values.template decode<Slice>();
+    static_for<M.is_sparse ? kSliceSteps : 0>(
+        [&]<int I>() { operands.positions[I] = positions.template of_step<Slice * kSliceSteps + I>(); });
     return operands;
   }
-
- private:
-  static constexpr Real kStored = kEncoding<Id>.real;
-  static constexpr int kRuns = panel_columns(Id) / kRun;
-  static constexpr int kPairBytes = 2 * bytes_of(kStored);
-  static constexpr int kPairWords = (kPairBytes + 3) / 4;
-
-  uint32_t pairs_[2][kRuns][kPairWords];
 };
-
-template <FormatId Id, Real Type>
-using Panel = std::conditional_t<is_dense(Id), DensePanel<Id, Type>, PackedPanel<Id, Type>>;
 
 }  // namespace gllm::cuda

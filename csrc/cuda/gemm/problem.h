@@ -15,7 +15,11 @@ struct Problem {
   // With K in several parts, y is their sums in f32, [part][token][row], and there is no bias or activation.
   Linear call;
   Routing routing;  // A run is a tile of tokens.
-  uint32_t pitch;   // elements in a row of x, and in one of a dense weight
+  const uint8_t* positions;  // of a 2:4 weight, whose kept half is the call's
+  const uint8_t* factors;    // these two as in EncodedActivations, whose codes are the call's x
+  const float* token_scales;
+  uint32_t x_row_bytes;
+  uint32_t pitch;   // elements in a row of a dense weight
   uint32_t tiles;   // of 16 rows
   uint32_t panels;
   uint32_t part_panels;
@@ -34,8 +38,15 @@ struct TensorMaps {
   CUtensorMap dense_weight;
 };
 
-// Each family's source defines this, and is compiled once for each of its types.
-template <Family F, Real Type>
-const void* find_gemm_kernel(FormatId format, int tile_tokens);
+// A family's source is compiled once for each shard that it has kernels in, which keeps the cores busy.
+enum class Shard : uint8_t { f16, bf16, tf32, others };
+inline constexpr int kShardCount = 4;
+
+constexpr Shard shard_of(Mode mode) {
+  return mode.is_narrow() || mode.is_sparse ? Shard::others : static_cast<Shard>(mode.input);
+}
+
+template <Family F, Shard S>
+const void* find_gemm_kernel(const Tiling& tiling);
 
 }  // namespace gllm::cuda

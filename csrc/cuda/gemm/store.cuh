@@ -59,7 +59,11 @@ struct alignas(32) Staging {
       const int64_t first_token = job.part * call.tokens + job.first_token + done;
 #pragma unroll 1
       for (uint32_t token = thread / (T.rows / kWidth); token < count; token += Threads / (T.rows / kWidth)) {
-        const float4 four = reinterpret_cast<const float4&>(sums[token][own_row]);
+        float4 four = reinterpret_cast<const float4&>(sums[token][own_row]);
+        if constexpr (T.mode.has_token_scales()) {
+          const float scale = problem.token_scales[job.first_token + done + token];
+          four = {four.x * scale, four.y * scale, four.z * scale, four.w * scale};
+        }
         float values[] = {four.x + bias[0], four.y + bias[1], four.z + bias[2], four.w + bias[3]};
         activate(call.activation, values);
         write(call, (first_token + token) * call.weight.rows + row, rows_left, values);

@@ -14,7 +14,7 @@ namespace {
 namespace wmma = nvcuda::wmma;
 
 constexpr int kSide = 16;
-constexpr int kPitch = kPaddedSliceBytes / sizeof(half);
+constexpr int kPitch = (kBoxBytes + kVectorBytes) / sizeof(half);
 template <class Use, class Element, class Order = void>
 using Fragment = wmma::fragment<Use, kSide, kSide, kSide, Element, Order>;
 
@@ -22,22 +22,22 @@ extern __shared__ __align__(128) uint8_t memory[];
 
 __device__ inline half* halves_at(ptx::Shared address) { return static_cast<half*>(__cvta_shared_to_generic(address)); }
 
-__device__ inline void write_rows(half* tile, uint32_t lane, const Operands<Real::f16>& operands) {
+__device__ inline void write_rows(half* tile, uint32_t lane, const Operands& operands) {
   auto* own = reinterpret_cast<uint32_t*>(tile + lane / 4 * kPitch) + lane % 4;
 #pragma unroll
   for (int i = 0; i < 4 * kSliceSteps; ++i) own[(i % 2 * 8 * kPitch + i / 2 * kRun) / 2] = operands.steps[i / 4][i % 4];
 }
 
 template <FormatId Id, int Tokens>
-__global__ void __maxnreg__((warp_tiling(kFamily, Id, kType, Tokens).registers))
+__global__ void __maxnreg__((kTiling<Id, Input::f16, false, Tokens>.registers))
     wmma_kernel(const __grid_constant__ Problem problem) {
-  constexpr Tiling T = warp_tiling(kFamily, Id, kType, Tokens);
+  constexpr Tiling T = kTiling<Id, Input::f16, false, Tokens>;
   constexpr int kTiles = T.warp_tiles();
   const uint32_t warp = ptx::warp_index(), lane = threadIdx.x % kLanes;
 
   const Job job(problem, blockIdx.x, T.rows);
   if (job.is_idle(problem)) return;
-  Feed<Id, kType, T> feed(problem, job, sync::shared_address(memory), warp);
+  Feed<T> feed(problem, job, sync::shared_address(memory), warp);
   half* decoded = halves_at(feed.end()) + warp * kTiles * kSide * kPitch;
   Fragment<wmma::accumulator, float> sums[kTiles][Tokens / kSide] = {};
 #pragma unroll 1
@@ -81,8 +81,8 @@ __global__ void __maxnreg__((warp_tiling(kFamily, Id, kType, Tokens).registers))
 }  // namespace
 
 template <>
-const void* find_gemm_kernel<kFamily, kType>(FormatId format, int tile_tokens) {
-  return kernel_among_instances(format, tile_tokens, [](auto id, auto tokens) { return wmma_kernel<id(), tokens()>; });
+const void* find_gemm_kernel<kFamily, kShard>(const Tiling& tiling) {
+  return kernel_among_instances(tiling, [&]<Mode M, int Tokens>() { return wmma_kernel<M.format, Tokens>; });
 }
 
 }  // namespace gllm::cuda

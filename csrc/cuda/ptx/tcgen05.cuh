@@ -1,10 +1,10 @@
-// Blackwell's tensor memory, and the products that run in it. Real::f32 stands for TF32.
+// Blackwell's tensor memory, and the products that run in it.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/ptx/instruction.h"
 #include "cuda/ptx/loads.cuh"
-#include "gllm/format.h"
 #include "gllm/sync/cluster_barrier.cuh"
 
 namespace gllm::cuda::ptx {
@@ -31,6 +31,11 @@ __device__ inline void free_tensor_memory(Tensor address) {
 __device__ inline void fence_before_barrier() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 __device__ inline void fence_after_barrier() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
+// 16 rows of 4 words. Lane 4g + t has word t of rows g and g + 8. They have arrived once store_operands returns.
+__device__ inline void store_columns(Tensor to, uint2 words) {
+  asm volatile("tcgen05.st.sync.aligned.16x128b.x1.b32 [%0], {%1,%2};" ::"r"(to), "r"(words.x), "r"(words.y) : "memory");
+}
+
 // 16 rows of 32 words, from four A operands of `mma`. It waits for them to arrive.
 __device__ inline void store_operands(Tensor to, const uint32_t (&a)[4][4]) {
   asm volatile(
@@ -53,6 +58,20 @@ __device__ inline void load_rows(Tensor from, float (&v)[16]) {
       : "memory");
 }
 
+#define GLLM_LOAD_FRAGMENTS(as)                                                                                  \
+  asm volatile(                                                                                                  \
+      "tcgen05.ld.sync.aligned.16x256b.x4.b32 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, [%16];"   \
+      "tcgen05.wait::ld.sync.aligned;"                                                                           \
+      : as(v[0].x), as(v[0].y), as(v[0].z), as(v[0].w), as(v[1].x), as(v[1].y), as(v[1].z), as(v[1].w),          \
+        as(v[2].x), as(v[2].y), as(v[2].z), as(v[2].w), as(v[3].x), as(v[3].y), as(v[3].z), as(v[3].w)           \
+      : "r"(from)                                                                                                \
+      : "memory")
+
+// 16 rows of 32 words, as the sums of four `mma`s.
+__device__ inline void load_fragments(Tensor from, float4 (&v)[4]) { GLLM_LOAD_FRAGMENTS("=f"); }
+__device__ inline void load_fragments(Tensor from, int4 (&v)[4]) { GLLM_LOAD_FRAGMENTS("=r"); }
+#undef GLLM_LOAD_FRAGMENTS
+
 // Describes rows of 128 bytes, swizzled as TMA leaves them. `start` may be moved along the first row.
 __device__ inline uint64_t tcgen05_descriptor(Shared start) {
   constexpr uint64_t kSwizzle128 = uint64_t{2} << 61, kVersion = uint64_t{1} << 46;
@@ -60,25 +79,67 @@ __device__ inline uint64_t tcgen05_descriptor(Shared start) {
   return kSwizzle128 | kVersion | kEightRowsApart | kKMajor | (start & 0x3ffff) >> 4;
 }
 
-#define GLLM_TCGEN05_MMA(kind)                                                              \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::" kind \
-               " [%0], [%1], %2, %3, p; }"                                                  \
-               :                                                                            \
-               : "r"(sums), "r"(a), "l"(b), "r"(instruction), "r"(uint32_t{adds})           \
-               : "memory")
-
-// One thread starts sums[128][columns] = a * b, or += if it `adds`. K is 8 words.
-template <Real Type>
-__device__ inline void tcgen05_mma(Tensor sums, Tensor a, uint64_t b, uint32_t columns, bool adds) {
-  constexpr uint32_t kInputs = Type == Real::f16 ? 0 : Type == Real::bf16 ? 1 : 2, kSumsInF32 = 1 << 4;
-  const uint32_t instruction = kSumsInF32 | kInputs << 7 | kInputs << 10 | columns / 8 << 17 | 128 / 16 << 24;
-  if constexpr (Type == Real::f32) {
-    GLLM_TCGEN05_MMA("tf32");
-  } else {
-    GLLM_TCGEN05_MMA("f16");
-  }
+// One thread copies a word of block scales for each of 128 rows, [row % 32][row / 32], to four columns. The thread's
+// later products come after it.
+__device__ inline void copy_scales(Tensor to, Shared from) {
+  constexpr uint64_t kVersion = uint64_t{1} << 46, kEightRowsApart = uint64_t{128 >> 4} << 32;
+  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(to),
+               "l"(kVersion | kEightRowsApart | (from & 0x3ffff) >> 4)
+               : "memory");
 }
-#undef GLLM_TCGEN05_MMA
+
+// The operands that only some forms have.
+struct TensorExtras {
+  Tensor positions;  // one column for a 16-bit type, and otherwise two
+  Tensor a_scales;
+  Tensor b_scales;
+  uint32_t scale_byte;  // the first, in both of their words
+};
+
+// All of the instruction descriptor that is known in advance.
+constexpr uint32_t describe(Instruction instruction) {
+  using enum Input;
+  const auto type = [](Input input) { return input == f16 || input == fp8_e4m3 || input == mxfp8 ? 0 : input == tf32 ? 2 : 1; };
+  constexpr uint32_t kSumsInF32 = 1 << 4, kSumsInS32 = 2 << 4, kScalesInUe8m0 = 1 << 23;
+  const Input b = instruction.b;
+  return uint32_t{instruction.is_sparse} << 2 | type(instruction.a) << 7 | type(b) << 10 | 128 / 16 << 24 |
+         (b == int8 ? kSumsInS32 : b < mxfp8 ? kSumsInF32 : b == nvfp4 ? 0 : kScalesInUe8m0);
+}
+
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1209
+#define GLLM_BLOCK(size, count) ".block_scale.block" #size
+#else
+#define GLLM_BLOCK(size, count) ".block_scale.scale_vec::" #count "X"
+#endif
+#define GLLM_TCGEN05_MMA(sp, kind, operands)                                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma" sp ".cta_group::1.kind::" kind " [%0], [%1], %2, " \
+               operands ", p; }"                                                                                   \
+               :                                                                                                   \
+               : "r"(sums), "r"(a), "l"(b), "r"(descriptor), "r"(uint32_t{adds}), "r"(extras.positions & ~1u),     \
+                 "r"(extras.a_scales), "r"(extras.b_scales)                                                        \
+               : "memory")
+#define GLLM_TCGEN05_KIND(kind, scales)                   \
+  if constexpr (I.is_sparse) {                            \
+    GLLM_TCGEN05_MMA(".sp", kind, "[%5], %3" scales);     \
+  } else {                                                \
+    GLLM_TCGEN05_MMA("", kind, "%3" scales);              \
+  }
+
+// One thread starts sums[128][columns] = a * b, or += if it `adds`.
+template <Instruction I>
+__device__ inline void tcgen05_mma(Tensor sums, Tensor a, uint64_t b, uint32_t columns, bool adds, TensorExtras extras) {
+  using enum Input;
+  uint32_t descriptor = describe(I) | columns / 8 << 17;
+  if constexpr (I.is_sparse) descriptor |= extras.positions % 2;  // The address must be even.
+  if constexpr (I.b >= mxfp8) descriptor |= extras.scale_byte << 4 | extras.scale_byte << 29;
+  if constexpr (I.b == f16 || I.b == bf16) { GLLM_TCGEN05_KIND("f16", "") }
+  if constexpr (I.b == tf32) { GLLM_TCGEN05_KIND("tf32", "") }
+  if constexpr (I.b == int8) { GLLM_TCGEN05_KIND("i8", "") }
+  if constexpr (I.b == fp8_e4m3 || I.b == fp8_e5m2) { GLLM_TCGEN05_KIND("f8f6f4", "") }
+  if constexpr (I.b == mxfp8) { GLLM_TCGEN05_KIND("mxf8f6f4" GLLM_BLOCK(32, 1), ", [%6], [%7]") }
+  if constexpr (I.b == mxfp4) { GLLM_TCGEN05_KIND("mxf4" GLLM_BLOCK(32, 2), ", [%6], [%7]") }
+  if constexpr (I.b == nvfp4) { GLLM_TCGEN05_KIND("mxf4nvf4" GLLM_BLOCK(16, 4), ", [%6], [%7]") }
+}
 
 // Arrives once this thread's products so far are complete.
 __device__ inline void arrive_after_products(sync::ClusterBarrier& barrier) {

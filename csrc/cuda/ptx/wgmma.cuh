@@ -1,10 +1,10 @@
-// Hopper's warpgroup products, and its sharing of registers between warpgroups. Real::f32 stands for TF32.
+// Hopper's warpgroup products, and its sharing of registers between warpgroups.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/ptx/instruction.h"
 #include "cuda/ptx/loads.cuh"
-#include "gllm/format.h"
 
 namespace gllm::cuda::ptx {
 
@@ -24,34 +24,51 @@ __device__ inline uint64_t wgmma_descriptor(Shared start) {
   "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // clang-format on
-#define GLLM_SUMS_4(i) "+f"(sums[i].x), "+f"(sums[i].y), "+f"(sums[i].z), "+f"(sums[i].w)
-#define GLLM_SUMS_16(i) GLLM_SUMS_4(i), GLLM_SUMS_4(i + 1), GLLM_SUMS_4(i + 2), GLLM_SUMS_4(i + 3)
-#define GLLM_SUMS_32(i) GLLM_SUMS_16(i), GLLM_SUMS_16(i + 4)
-#define GLLM_SUMS_64(i) GLLM_SUMS_32(i), GLLM_SUMS_32(i + 8)
-#define GLLM_SUMS_128(i) GLLM_SUMS_64(i), GLLM_SUMS_64(i + 16)
+#define GLLM_SUMS_4(as, i) as(sums[i].x), as(sums[i].y), as(sums[i].z), as(sums[i].w)
+#define GLLM_SUMS_16(as, i) GLLM_SUMS_4(as, i), GLLM_SUMS_4(as, i + 1), GLLM_SUMS_4(as, i + 2), GLLM_SUMS_4(as, i + 3)
+#define GLLM_SUMS_32(as, i) GLLM_SUMS_16(as, i), GLLM_SUMS_16(as, i + 4)
+#define GLLM_SUMS_64(as, i) GLLM_SUMS_32(as, i), GLLM_SUMS_32(as, i + 8)
+#define GLLM_SUMS_128(as, i) GLLM_SUMS_64(as, i), GLLM_SUMS_64(as, i + 16)
 
-#define GLLM_WGMMA(form, count, rest)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned." form " {" GLLM_TEXT_##count "}, " rest \
-               : GLLM_SUMS_##count(0)                                                 \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)                   \
+#define GLLM_WGMMA(sp, form, as, count, rest)                                                   \
+  asm volatile("wgmma.mma_async" sp ".sync.aligned." form " {" GLLM_TEXT_##count "}, " rest ";" \
+               : GLLM_SUMS_##count(as, 0)                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(positions), "n"(int{Adds}) \
                : "memory")
-#define GLLM_WGMMA_OF_TYPE(n, count, inputs)                                                                  \
-  if constexpr (Type == Real::f16) GLLM_WGMMA("m64n" #n "k16.f32.f16.f16", count, inputs ", 1, 1, 1, 0;");    \
-  if constexpr (Type == Real::bf16) GLLM_WGMMA("m64n" #n "k16.f32.bf16.bf16", count, inputs ", 1, 1, 1, 0;"); \
-  if constexpr (Type == Real::f32) GLLM_WGMMA("m64n" #n "k8.f32.tf32.tf32", count, inputs ", 1, 1, 1;")
+// The operands that follow the sums have other numbers for each size.
+// clang-format off
+#define GLLM_WGMMA_OF_SIZE(n, count, a_and_b, positions, adds)                                                     \
+  GLLM_DENSE(f16, f16,           "m64n" #n "k16.f32.f16.f16",   "+f", count, a_and_b ", " adds ", 1, 1, 0");       \
+  GLLM_DENSE(bf16, bf16,         "m64n" #n "k16.f32.bf16.bf16", "+f", count, a_and_b ", " adds ", 1, 1, 0");       \
+  GLLM_DENSE(tf32, tf32,         "m64n" #n "k8.f32.tf32.tf32",  "+f", count, a_and_b ", " adds ", 1, 1");          \
+  GLLM_DENSE(int8, int8,         "m64n" #n "k32.s32.s8.s8",     "+r", count, a_and_b ", " adds);                   \
+  GLLM_DENSE(fp8_e4m3, fp8_e4m3, "m64n" #n "k32.f32.e4m3.e4m3", "+f", count, a_and_b ", " adds ", 1, 1");          \
+  GLLM_DENSE(fp8_e4m3, fp8_e5m2, "m64n" #n "k32.f32.e4m3.e5m2", "+f", count, a_and_b ", " adds ", 1, 1");          \
+  GLLM_DENSE(fp8_e5m2, fp8_e4m3, "m64n" #n "k32.f32.e5m2.e4m3", "+f", count, a_and_b ", " adds ", 1, 1");          \
+  GLLM_DENSE(fp8_e5m2, fp8_e5m2, "m64n" #n "k32.f32.e5m2.e5m2", "+f", count, a_and_b ", " adds ", 1, 1");          \
+  GLLM_SPARSE(f16,      "m64n" #n "k32.f32.f16.f16",   count, a_and_b ", " positions ", 0, " adds ", 1, 1, 0");    \
+  GLLM_SPARSE(bf16,     "m64n" #n "k32.f32.bf16.bf16", count, a_and_b ", " positions ", 0, " adds ", 1, 1, 0");    \
+  GLLM_SPARSE(fp8_e4m3, "m64n" #n "k64.f32.e4m3.e4m3", count, a_and_b ", " positions ", 0, " adds ", 1, 1");       \
+  GLLM_SPARSE(fp8_e5m2, "m64n" #n "k64.f32.e5m2.e5m2", count, a_and_b ", " positions ", 0, " adds ", 1, 1")
+// clang-format on
+#define GLLM_DENSE(of_a, of_b, form, as, count, rest) \
+  if constexpr (I.is_dense(Input::of_a, Input::of_b)) GLLM_WGMMA("", form, as, count, rest)
+#define GLLM_SPARSE(both, form, count, rest) \
+  if constexpr (I.is_sparse_in(Input::both)) GLLM_WGMMA(".sp", form, "+f", count, rest)
 
-// Starts sums += a * b. Each warp has 16 rows, and holds them as for `mma`, with a float4 for every 8 columns of b.
-template <Real Type, int Count>
-__device__ inline void wgmma(float4 (&sums)[Count], const uint32_t (&a)[4], uint64_t b) {
+// Starts sums = a * b, or += if it `Adds`. Each warp has 16 rows, and holds them and their positions as for `mma`,
+// with a float4 or an int4 for every 8 columns of b.
+template <Instruction I, bool Adds = true, class Four, int Count>
+__device__ inline void wgmma(Four (&sums)[Count], const uint32_t (&a)[4], uint64_t b, uint32_t positions) {
   if constexpr (Count == 4) {
-    GLLM_WGMMA_OF_TYPE(32, 16, "{%16,%17,%18,%19}, %20");
+    GLLM_WGMMA_OF_SIZE(32, 16, "{%16,%17,%18,%19}, %20", "%21", "%22");
   } else if constexpr (Count == 8) {
-    GLLM_WGMMA_OF_TYPE(64, 32, "{%32,%33,%34,%35}, %36");
+    GLLM_WGMMA_OF_SIZE(64, 32, "{%32,%33,%34,%35}, %36", "%37", "%38");
   } else if constexpr (Count == 16) {
-    GLLM_WGMMA_OF_TYPE(128, 64, "{%64,%65,%66,%67}, %68");
+    GLLM_WGMMA_OF_SIZE(128, 64, "{%64,%65,%66,%67}, %68", "%69", "%70");
   } else {
     static_assert(Count == 32);
-    GLLM_WGMMA_OF_TYPE(256, 128, "{%128,%129,%130,%131}, %132");
+    GLLM_WGMMA_OF_SIZE(256, 128, "{%128,%129,%130,%131}, %132", "%133", "%134");
   }
 }
 
@@ -72,6 +89,9 @@ __device__ inline void pin(uint32_t (&words)[4]) {
 }
 __device__ inline void pin(float4& sums) {
   asm volatile("" : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)::"memory");
+}
+__device__ inline void pin(int4& sums) {
+  asm volatile("" : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)::"memory");
 }
 template <class T, int Count>
 __device__ inline void pin(T (&array)[Count]) {

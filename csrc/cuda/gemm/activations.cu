@@ -1,0 +1,181 @@
+// A block has a token, and a thread a span at a time, so that putting it in order is only naming registers.
+#include "cuda/gemm/activations.h"
+
+#include "cuda/ptx/grids.cuh"
+#include "cuda/reals.cuh"
+
+namespace gllm::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kHalfSpan = kSpan / 2;  // the shortest run
+
+struct Span {
+  float values[kSpanRuns][kRun] = {};
+  uint32_t largest[2] = {};  // in each half, as bits, which order magnitudes with NaN on top
+
+  __device__ Span(const Activations& from, uint32_t index) {
+#pragma unroll
+    for (int run = 0; run < kSpanRuns; ++run) {
+      const uint32_t column = index * kSpan + run * kRun;
+      if (blockIdx.x < from.tokens && column < from.columns) {
+        load_reals(from.x, from.type, int64_t{blockIdx.x} * from.columns + column, values[run]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) largest[i / kHalfSpan] = max(largest[i / kHalfSpan], __float_as_uint(fabsf((*this)[i])));
+  }
+
+  __device__ float operator[](int i) const { return values[i / kRun][i % kRun]; }
+};
+
+// Over the neighbouring lanes whose spans make up `columns`.
+template <class T, class Combine>
+__device__ inline T across(uint32_t columns, T value, Combine combine) {
+#pragma unroll 1
+  for (uint32_t lanes = 1; lanes * kSpan < columns; lanes *= 2) value = combine(value, __shfl_xor_sync(~0u, value, lanes));
+  return value;
+}
+
+__device__ inline uint32_t largest_across(uint32_t columns, uint32_t bits) {
+  return across(columns, bits, [](uint32_t a, uint32_t b) { return max(a, b); });
+}
+
+__device__ inline float scale_of_token(const Activations& from) {
+  __shared__ uint32_t of_warp[kThreads / kLanes];
+  if (from.precision != Precision::nvfp4) return 1;
+  uint32_t largest = 0;
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x; index * kSpan < from.columns; index += kThreads) {
+    const Span span(from, index);
+    largest = max(largest, max(span.largest[0], span.largest[1]));
+  }
+  largest = largest_across(kLanes * kSpan, largest);
+  if (threadIdx.x % kLanes == 0) of_warp[threadIdx.x / kLanes] = largest;
+  __syncthreads();
+#pragma unroll
+  for (const uint32_t other : of_warp) largest = max(largest, other);
+  return token_scale(from.precision, __uint_as_float(largest));
+}
+
+// Calls visit(index, span, the scales of its halves). Whole warps do, so some indices are past the last.
+template <class Visit>
+__device__ inline void for_each_span(const Activations& from, uint32_t columns, float of_token, Visit visit) {
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x; index / kLanes * kLanes * kSpan < columns; index += kThreads) {
+    const Span span(from, index);
+    const uint32_t of_run = largest_across(from.run, max(span.largest[0], span.largest[1]));
+    RunScale scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      scales[half] = run_scale(from.precision, __uint_as_float(from.run < kSpan ? span.largest[half] : of_run), of_token);
+    }
+    visit(index, span, scales);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 1) round_kernel(const Activations from, const Grid grid, void* out, Real type) {
+  const float of_token = scale_of_token(from);
+  for_each_span(from, from.columns, of_token, [&](uint32_t index, const Span& span, const RunScale (&scales)[2]) {
+#pragma unroll
+    for (int run = 0; run < kSpanRuns; ++run) {
+      const RunScale& scale = scales[run * kRun / kHalfSpan];
+      const uint32_t column = index * kSpan + run * kRun;
+      float values[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] = grid.nearest(scale.in_units(span.values[run][i])) * scale.value * of_token;
+      if (column < from.columns) store_reals(out, type, int64_t{blockIdx.x} * from.columns + column, values);
+    }
+  });
+}
+
+// What the kernel needs of a Tiling.
+struct Shape {
+  Grid grid;
+  Order order;
+  uint32_t tile_tokens;
+  uint32_t span_scales;  // block scales for each span; none if the sums are promoted
+  bool has_sums;
+  bool is_for_tensor_memory;
+};
+
+template <Order O, int Bits>
+__device__ inline void store_in_order(const uint32_t (&codes)[kSpan], uint8_t* all, uint64_t span) {
+  uint32_t words[Bits] = {};
+#pragma unroll
+  for (int place = 0; place < kSpan; ++place) words[place * Bits / 32] |= codes[column_at(O, place)] << place * Bits % 32;
+#pragma unroll
+  for (int i = 0; i < Bits; i += 4) {
+    reinterpret_cast<uint4*>(all)[(span * Bits + i) / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    encode_kernel(const Activations from, const Shape shape, const EncodedActivations to) {
+  ptx::let_next_kernel_start();
+  const uint32_t spans = to.columns / kSpan, tile = blockIdx.x / shape.tile_tokens;
+  uint32_t place = blockIdx.x % shape.tile_tokens;
+  if (shape.is_for_tensor_memory) place = place % kLanes * 4 + place / kLanes;
+  // Of one of the token's `count` factors.
+  const auto factor = [&](uint32_t index, uint32_t count) {
+    return (uint64_t{tile} * count + index) * shape.tile_tokens + place;
+  };
+
+  const float of_token = scale_of_token(from);
+  if (threadIdx.x == 0) to.token_scales[blockIdx.x] = to.weight_scale != nullptr ? of_token * *to.weight_scale : of_token;
+  for_each_span(from, to.columns, of_token, [&](uint32_t index, const Span& span, const RunScale (&scales)[2]) {
+    uint32_t codes[kSpan];
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kSpan; ++i) {
+      const float units = scales[i / kHalfSpan].in_units(span[i]);
+      codes[i] = shape.grid.code(units);
+      sum += shape.grid.nearest(units);
+    }
+    if (shape.has_sums) sum = across(from.run, sum, [](float a, float b) { return a + b; });
+    if (index >= spans) return;
+
+    if (shape.span_scales > 0) {
+      const uint32_t byte = index * shape.span_scales;
+      uint8_t* own = to.factors + 4 * factor(byte / 4, spans * shape.span_scales / 4) + byte % 4;
+      own[0] = scales[0].byte;
+      if (shape.span_scales == 2) own[1] = scales[1].byte;
+    } else if (index * kSpan % from.run == 0) {
+      const uint64_t own = factor(index * kSpan / from.run, to.columns / from.run);
+      if (shape.has_sums) {
+        reinterpret_cast<float2*>(to.factors)[own] = {scales[0].value, sum};
+      } else {
+        reinterpret_cast<float*>(to.factors)[own] = scales[0].value;
+      }
+    }
+
+    const uint64_t own = uint64_t{blockIdx.x} * spans + index;
+    if (blockIdx.x >= from.tokens) return;
+    if (shape.order == Order::natural) store_in_order<Order::natural, 8>(codes, to.codes, own);
+    if (shape.order == Order::bytes) store_in_order<Order::bytes, 8>(codes, to.codes, own);
+    if (shape.order == Order::fours) store_in_order<Order::fours, 8>(codes, to.codes, own);
+    if (shape.order == Order::nibbles) store_in_order<Order::nibbles, 4>(codes, to.codes, own);
+    if (shape.order == Order::nibbles_by_group) store_in_order<Order::nibbles_by_group, 4>(codes, to.codes, own);
+  });
+}
+
+}  // namespace
+
+void round_activations(const Activations& from, void* out, Real type, const Queue& queue) {
+  queue.launch(round_kernel, {from.tokens, kThreads}, from, grid_of(from.precision), out, type);
+}
+
+// The tokens that fill up the last tile get factors too.
+void encode_activations(const Activations& from, const Tiling& tiling, const EncodedActivations& to, const Queue& queue) {
+  const Mode& mode = tiling.mode;
+  const int span_scales = mode.is_block_scaled() ? mode.factor_bytes() * kSpan / mode.slice_columns() : 0;
+  const Shape shape = {.grid = grid_of(from.precision),
+                       .order = mode.order(),
+                       .tile_tokens = static_cast<uint32_t>(tiling.tokens),
+                       .span_scales = static_cast<uint32_t>(span_scales),
+                       .has_sums = mode.has_offsets(),
+                       .is_for_tensor_memory = mode.is_block_scaled() && has_tensor_memory(tiling.family)};
+  queue.launch(encode_kernel, {round_up(from.tokens, tiling.tokens), kThreads}, from, shape, to);
+}
+
+}  // namespace gllm::cuda

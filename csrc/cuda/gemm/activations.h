@@ -1,0 +1,36 @@
+// Rounds activations, as gllm/rounding.h says: into the operands of a narrow GEMM, or for a wide one into floats.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/gemm/tiling.h"
+#include "cuda/launch.h"
+
+namespace gllm::cuda {
+
+struct Activations {
+  const void* x;  // aligned to kVectorBytes
+  Real type;
+  uint32_t tokens;
+  uint32_t columns;  // a multiple of kRun
+  Precision precision;
+  uint32_t run;
+};
+
+// Codes are row-major, in the mode's Order, and padded with zeros. The factors that one stage takes are consecutive:
+//
+//     [tile of tokens][run][token]                     a scale, and perhaps a sum, in f32
+//     [tile of tokens][word][token]                    four block scales, for mma.sync
+//     [tile of tokens][word][token % 32][token / 32]   the same, as tcgen05.cp takes them
+struct EncodedActivations {
+  uint8_t* codes;
+  uint8_t* factors;
+  float* token_scales;
+  const float* weight_scale;  // or null; it joins the tokens' own
+  uint32_t columns;           // with the padding
+};
+
+void round_activations(const Activations& from, void* out, Real type, const Queue& queue);
+void encode_activations(const Activations& from, const Tiling& tiling, const EncodedActivations& to, const Queue& queue);
+
+}  // namespace gllm::cuda

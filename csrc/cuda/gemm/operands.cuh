@@ -1,0 +1,29 @@
+// What a warp brings to the four MMAs of a slice, as lane 4g + t holds it.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/gemm/mode.h"
+
+namespace gllm::cuda {
+
+// A weight is scale * code + offset. In each, x is for row g and y for row g + 8.
+struct RowFactors {
+  float2 scales;
+  float2 offsets;
+};
+
+// A mode fills only what it needs, and the rest takes no registers.
+struct Operands {
+  uint32_t steps[kSliceSteps][4];
+  uint32_t positions[kSliceSteps] = {};     // as the instruction takes them
+  uint32_t block_scales[kSliceSteps] = {};  // the slice's bytes, of row g + 8 (t % 2)
+  RowFactors runs[kSliceSteps] = {};
+};
+
+// Where a byte of a dense panel's row lies. The panel is two boxes, with TMA's swizzle.
+__device__ constexpr uint32_t dense_panel_offset(uint32_t row, uint32_t byte) {
+  return (byte / kBoxBytes * kTileRows + row) * kBoxBytes + (byte % kBoxBytes ^ row % 8 * kVectorBytes);
+}
+
+}  // namespace gllm::cuda
