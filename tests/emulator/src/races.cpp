@@ -13,7 +13,7 @@ bool has_observed(const Warp& warp, uint8_t lane, const Moment& moment) {
   return moment.lane == lane || moment.lane == kWholeWarp || moment.time <= warp.converged_at;
 }
 
-bool is_async_proxy(Unit unit) { return unit == Unit::kBulkCopy || unit == Unit::kTensorCore; }
+bool is_async_proxy(Unit unit) { return unit >= Unit::kBulkCopy; }
 
 }  // namespace
 
@@ -114,6 +114,9 @@ void Shadow::require_order(const Access& earlier, const Warp& warp, const Access
   const auto is_observed = [&](const Moment& moment) { return has_observed(warp, intent.lane, moment); };
   // A warp's tensor-core work runs in order.
   if (before.unit == Unit::kTensorCore && intent.unit == Unit::kTensorCore && earlier.agent == warp.agent) return;
+  // So does a thread's tcgen05.cp with its later products. PTX promises no order the other way round.
+  const bool is_same_thread = earlier.agent == warp.agent && before.lane == intent.lane;
+  if (before.unit == Unit::kTensorCopy && intent.unit == Unit::kTensorCore && is_same_thread) return;
   // CUTLASS publishes an mbarrier with only a relaxed arrival at the cluster barrier, so hardware must allow that.
   if (before.effect == Intent::kInitBarrier && earlier.time <= warp.clock.executed(earlier.agent)) return;
   const bool is_ordered = before.unit == Unit::kThread

@@ -45,8 +45,8 @@ struct Moment {
   uint8_t lane = kWholeWarp;
 };
 
-// Who touches the memory. The last two are the async proxy.
-enum class Unit : uint8_t { kThread, kCpAsync, kTensorMove, kBulkCopy, kTensorCore };
+// Who touches the memory. The last three are the async proxy.
+enum class Unit : uint8_t { kThread, kCpAsync, kTensorMove, kBulkCopy, kTensorCopy, kTensorCore };
 
 // An access that is about to happen.
 struct Intent {

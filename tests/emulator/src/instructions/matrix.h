@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "decoder.h"
@@ -41,6 +42,27 @@ struct Matrix {
 
 // a[m, k] b[n, k]^T, summed in f32. One instruction's integer products stay below 2^24, so they are exact too.
 Matrix multiply(const Matrix& a, const Matrix& b);
+// The scales have a column for each equal part of K.
+Matrix multiply_scaled(const Matrix& a, const Matrix& a_scales, const Matrix& b, const Matrix& b_scales);
+
+// Spreads out a 2:4 sparse A. nibble_of(row, group) holds the two positions that a group of four keeps. Four-bit
+// elements are kept or dropped in pairs.
+Matrix expand_sparse(const Matrix& kept, uint32_t element_bits, bool is_ordered,
+                     const std::function<uint32_t(uint32_t, uint32_t)>& nibble_of);
+
+// The operands `metadata, selector` of a sparse mma.sync or wgmma, which describe a warp's 16 rows.
+class RegisterMetadata {
+ public:
+  RegisterMetadata(const Decoder& d, size_t first_operand, uint32_t element_bits, bool is_ordered);
+
+  Matrix expand(const Matrix& kept, const Warp& warp) const;
+  uint32_t selector() const { return selector_; }
+
+ private:
+  Slot words_;
+  uint32_t selector_, element_bits_;
+  bool is_ordered_;
+};
 
 // Adds a product to an f32 or s32 accumulator.
 inline uint32_t accumulate(uint32_t accumulator, float product, bool is_integer, bool saturates) {
@@ -59,19 +81,24 @@ constexpr Position accumulator_position(uint32_t lane, uint32_t index) {
 }
 Matrix read_fragment(const Warp& warp, const std::vector<Slot>& slots, const Elements& elements, uint32_t rows);
 
-// An operand of wgmma or tcgen05.mma in shared memory: rows of 32 bytes along K.
+// One product takes this much of each row of A and B, and twice as much of B's if A is sparse.
+inline constexpr uint32_t kStepBytes = 32;
+
+// An operand of wgmma, tcgen05.mma or tcgen05.cp in shared memory.
 class SharedOperand {
  public:
   enum Family { kWgmma, kTcgen05 };
 
   SharedOperand(Family family, uint64_t descriptor, const Type& type, bool is_mn_major, uint32_t rank,
-                uint32_t first_row, uint32_t rows);
+                uint32_t first_row, uint32_t rows, uint32_t row_bytes = kStepBytes);
 
   void record_reads(const Warp& warp, const Intent& intent, std::string_view operand_name) const;
   Matrix read(Cluster& cluster) const;
+  // Copies the rows of a K-major operand as they are, `pitch` words apart.
+  void copy_to(uint32_t* words, size_t pitch, Cluster& cluster) const;
 
  private:
-  uint32_t depth() const { return 256 / elements_.bits; }
+  uint32_t depth() const { return 8 * row_bytes_ / elements_.bits; }
   // Calls visit(address, row, k) for each 16 bytes, which run along K, or along the rows if MN-major.
   template <class Visit>
   void for_each_chunk(Visit visit) const;
@@ -79,7 +106,7 @@ class SharedOperand {
   Family family_;
   Elements elements_;
   bool is_mn_major_;
-  uint32_t first_row_, rows_, start_, leading_offset_, stride_offset_, width_;
+  uint32_t first_row_, rows_, row_bytes_, start_, leading_offset_, stride_offset_, width_;
 };
 
 }  // namespace ptx

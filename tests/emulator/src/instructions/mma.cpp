@@ -36,40 +36,25 @@ Action move_matrices(Decoder& d) {
   });
 }
 
-// For 16-bit types at K = 32: two lanes of each quad hold 16 columns each, row g in the low half and g + 8 in the high.
-Matrix expand_sparse(const Matrix& kept, const Warp& warp, Slot metadata, uint32_t selector, bool is_ordered) {
-  Matrix dense(kept.rows, 2 * kept.columns);
-  for (uint32_t row = 0; row < dense.rows; ++row) {
-    for (uint32_t group = 0; group < dense.columns / 4; ++group) {
-      const uint32_t word = warp.word(metadata, row % 8 * 4 + 2 * selector + group / 4);
-      const uint32_t nibble = bit_field(word, row / 8 * 16 + group % 4 * 4, 4), first = nibble & 3,
-                     second = nibble >> 2;
-      if (is_ordered ? first >= second : first == second)
-        fail(Rule::kOperand, "the 2:4 metadata ", hex(nibble), " is undefined");
-      dense(row, 4 * group + first) = kept(row, 2 * group);
-      dense(row, 4 * group + second) = kept(row, 2 * group + 1);
-    }
-  }
-  return dense;
-}
-
 // The operands `scales, {byte, thread}` of a block-scaled product.
 struct Scales {
   Scales(const Decoder& d, size_t first, const Type& type, uint32_t per_row)
       : elements(type), count(per_row), data(d.slot(first)), selectors(d.slots(first + 1, 2)) {}
 
   // A's 16 rows take two lanes of each quad, and B's 8 take one.
-  void apply(Matrix& matrix, const Warp& warp) const {
+  Matrix read(const Warp& warp, uint32_t rows) const {
     const uint32_t byte = warp.uniform(selectors[0], kAllLanes, 16), thread = warp.uniform(selectors[1], kAllLanes, 16);
-    const uint32_t lanes_per_quad = matrix.rows / 8;
+    const uint32_t lanes_per_quad = rows / 8;
     if (byte % count != 0 || byte >= 4 || thread * lanes_per_quad >= 4)
       fail(Rule::kOperand, "a scale selector is undefined");
     warp.launch().counters.modes.insert(
-        text("mma scales of ", matrix.rows == 16 ? "A" : "B", ": byte ", byte, ", thread ", thread));
-    for (uint32_t row = 0; row < matrix.rows; ++row) {
+        text("mma scales of ", rows == 16 ? "A" : "B", ": byte ", byte, ", thread ", thread));
+    Matrix scales(rows, count);
+    for (uint32_t row = 0; row < rows; ++row) {
       const uint32_t word = warp.word(data, row % 8 * 4 + thread * lanes_per_quad + row / 8);
-      for (uint32_t k = 0; k < matrix.columns; ++k) matrix(row, k) *= elements(word, byte + k * count / matrix.columns);
+      for (uint32_t i = 0; i < count; ++i) scales(row, i) = elements(word, byte + i);
     }
+    return scales;
   }
 
   Elements elements;
@@ -78,43 +63,44 @@ struct Scales {
   std::vector<Slot> selectors;
 };
 
+// The operands are: d, a, b, c {, metadata, selector} {, scales of a, {byte, thread}, scales of b, {byte, thread}}.
 Action multiply_fragments(Decoder& d) {
-  d.record_form();
   d.gather_whole_warp();
   d.require({"row", "col"});
   const auto [m, n, k] = d.take_shape();
   const std::string_view sparsity = d.take_any({"sp", "sp::ordered_metadata"}), kind = d.take_prefixed("kind::");
   const bool is_sparse = !sparsity.empty(), is_scaled = d.take("block_scale"), saturates = d.take("satfinite");
-  const Type sum_type = d.take_type();
-  const Elements a_elements(d.take_type()), b_elements(d.take_type());
+  const Type sum_type = d.take_type(), a_type = d.take_type(), b_type = d.take_type();
+  const Elements a_elements(a_type), b_elements(b_type);
   const bool is_padded = kind.ends_with("f8f6f4") && (a_elements.bits != 8 || b_elements.bits != 8);
   if (n != 8 || k * a_elements.bits < 128 || sum_type.bits != 32 || d.take_type().name != sum_type.name || is_padded)
     d.reject();
-  if (is_sparse && (a_elements.bits != 16 || k != 32)) d.reject();
-  d.expect_operands(is_sparse ? 6 : is_scaled ? 8 : 4);
+  if (is_sparse && k * a_elements.bits != 16 * kStepBytes) d.reject();
+  const size_t first_scale = is_sparse ? 6 : 4;
+  d.expect_operands(first_scale + (is_scaled ? 4 : 0));
 
-  const Slot metadata = is_sparse ? d.slot(4) : kSink;
-  const uint32_t selector = is_sparse ? d.constant(5) : 0;
-  if (selector > 1) d.reject("the sparsity selector is undefined");
-  if (is_sparse) d.instruction.form += text(", selector ", selector);
+  // Spelled anew, since PTX takes the modifiers in any order. ::ordered_metadata only forbids some metadata.
+  std::string form = text(is_sparse ? "mma.sp.m" : "mma.m", m, "n", n, "k", k, kind.empty() ? "" : ".kind::", kind,
+                          saturates ? ".satfinite." : ".", sum_type.name, ".", a_type.name, ".", b_type.name);
   std::vector<Scales> scales;
   if (is_scaled) {
     const std::string_view stated = d.take_prefixed("scale_vec::");
-    const uint32_t per_row = stated.empty() ? k / 32 : stated[0] - '0';
+    const uint32_t per_row = !stated.empty() ? stated[0] - '0' : kind == "mxf4" ? 2 : 1;
     const Type type = d.take_type();
-    scales = {Scales(d, 4, type, per_row), Scales(d, 6, type, per_row)};
+    scales = {Scales(d, first_scale, type, per_row), Scales(d, first_scale + 2, type, per_row)};
+    form += text(", ", per_row, "X ", type.name, " scales");
   }
+  std::optional<RegisterMetadata> metadata;
+  if (is_sparse) form += text(", selector ", metadata.emplace(d, 4, a_type.bits, sparsity != "sp").selector());
+  d.record_form(form);
 
   return warpwide([=, rows = m, results = d.slots(0, m / 4), addends = d.slots(3, m / 4),
                    a_slots = d.slots(1, m * k * a_elements.bits / (is_sparse ? 2048 : 1024)),
                    b_slots = d.slots(2, n * k * b_elements.bits / 1024)](Warp& warp, Mask) {
     Matrix a = read_fragment(warp, a_slots, a_elements, rows), b = read_fragment(warp, b_slots, b_elements, 8);
-    if (is_sparse) a = expand_sparse(a, warp, metadata, selector, sparsity != "sp");
-    if (is_scaled) {
-      scales[0].apply(a, warp);
-      scales[1].apply(b, warp);
-    }
-    const Matrix product = multiply(a, b);
+    if (metadata) a = metadata->expand(a, warp);
+    const Matrix product =
+        is_scaled ? multiply_scaled(a, scales[0].read(warp, rows), b, scales[1].read(warp, 8)) : multiply(a, b);
     std::array<Register, 4> sums;  // A result may share its register with another addend.
     const bool is_integer = !sum_type.is_float();
     for (uint32_t i = 0; i < addends.size(); ++i) {

@@ -25,28 +25,33 @@ WarpgroupProduct& join_product(Warp& warp) {
   return product;
 }
 
-// The operands are: d, a, b, accumulate {, sign of a, sign of b} {, {a is MN-major,} b is MN-major}.
+// The operands are:
+//   d, a, b {, metadata, selector}, accumulate {, sign of a, sign of b} {, {a is MN-major,} b is MN-major}.
 Action multiply_async(Decoder& d) {
   const auto [m, n, k] = d.take_shape();
-  const bool saturates = d.take("satfinite");
+  const bool saturates = d.take("satfinite"), is_sparse = d.take("sp");
+  const uint32_t b_bytes = is_sparse ? 2 * kStepBytes : kStepBytes, keep_at = is_sparse ? 5 : 3;
   const Type sum_type = d.take_type(), a_type = d.take_type(), b_type = d.take_type();
-  if (m != kWarpsPerGroup * kRowsPerWarp || k * a_type.bits != 256 || sum_type.bits != 32) d.reject();
+  if (m != kWarpsPerGroup * kRowsPerWarp || k * a_type.bits != 8 * b_bytes || sum_type.bits != 32) d.reject();
   const std::vector<Slot> a_slots = d.operand(1).slots;
   const bool is_a_shared = a_slots.size() == 1, has_signs = sum_type.is_float(), has_majors = a_type.bits == 16;
-  d.expect_operands(4 + (has_signs ? 2 : 0) + (has_majors ? 1 + is_a_shared : 0));
-  const float sign = has_signs && d.constant(4) != d.constant(5) ? -1 : 1;
-  const bool is_a_mn_major = has_majors && is_a_shared && d.constant(6) != 0;
+  d.expect_operands(keep_at + 1 + (has_signs ? 2 : 0) + (has_majors ? 1 + is_a_shared : 0));
+  const float sign = has_signs && d.constant(keep_at + 1) != d.constant(keep_at + 2) ? -1 : 1;
+  const bool is_a_mn_major = has_majors && is_a_shared && d.constant(keep_at + 3) != 0;
   const bool is_b_mn_major = has_majors && d.constant(d.operand_count() - 1) != 0;
-  d.record_form(text("wgmma.mma_async.m64nNk", k, saturates ? ".satfinite." : ".", sum_type.name, ".", a_type.name, ".",
-                     b_type.name, is_a_shared ? "" : ", A in registers", sign < 0 ? ", negated" : ""));
+  std::optional<RegisterMetadata> metadata;
+  if (is_sparse) metadata.emplace(d, 3, a_type.bits, true);
+  d.record_form(text("wgmma.mma_async", is_sparse ? ".sp" : "", ".m64nNk", k, saturates ? ".satfinite." : ".",
+                     sum_type.name, ".", a_type.name, ".", b_type.name, is_a_shared ? "" : ", A in registers",
+                     sign < 0 ? ", negated" : "", metadata ? text(", selector ", metadata->selector()) : ""));
 
   return warpwide(
-      [=, columns = n, sums = d.slots(0, n / 2), b_slot = d.slot(2), keep = d.slot(3)](Warp& warp, Mask mask) {
+      [=, columns = n, sums = d.slots(0, n / 2), b_slot = d.slot(2), keep = d.slot(keep_at)](Warp& warp, Mask mask) {
         Cluster& cluster = warp.cluster();
         WarpgroupProduct& product = join_product(warp);
         const Intent intent = {Intent::kRead, kWholeWarp, Unit::kTensorCore, false, product.work};
         const SharedOperand b(SharedOperand::kWgmma, warp.uniform(b_slot, mask, 64), b_type, is_b_mn_major,
-                              warp.block->rank, 0, columns);
+                              warp.block->rank, 0, columns, b_bytes);
         b.record_reads(warp, intent, "B");
         std::optional<SharedOperand> a;
         if (is_a_shared) {
@@ -58,8 +63,9 @@ Action multiply_async(Decoder& d) {
         // Registers too are read and written only when the product happens, so touching them before the wait shows.
         product.parts.push_back(cluster.new_work());
         cluster.schedule(product.parts.back(), [=, &warp, &cluster] {
-          const Matrix result = multiply(
-              a ? a->read(cluster) : read_fragment(warp, a_slots, Elements(a_type), kRowsPerWarp), b.read(cluster));
+          Matrix left = a ? a->read(cluster) : read_fragment(warp, a_slots, Elements(a_type), kRowsPerWarp);
+          if (metadata) left = metadata->expand(left, warp);
+          const Matrix result = multiply(left, b.read(cluster));
           for (uint32_t i = 0; i < sums.size(); ++i) {
             for (uint32_t lane = 0; lane < kLanes; ++lane) {
               const auto [row, column] = accumulator_position(lane, i);
