@@ -52,6 +52,7 @@ add_library(gllm_portable STATIC
   csrc/cpu/reference/reference.cpp
   csrc/cpu/reference/rows.cpp
   csrc/cpu/repack.cpp
+  csrc/cpu/rounding.cpp
   csrc/cpu/rows.cpp)
 target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
 

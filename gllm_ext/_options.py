@@ -13,7 +13,7 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 ACTIVATIONS = tuple(ACTIVATION_FUNCTIONS)
-PRECISIONS = ("auto", "exact", "int8")
+PRECISIONS = ("auto", "exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4")
 FORMAT_OF_DTYPE = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 COMPUTE_DTYPES = tuple(FORMAT_OF_DTYPE)
 

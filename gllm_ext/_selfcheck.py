@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
 from gllm_ext import ops
 from gllm_ext._formats import format_info
-from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES
+from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES, PRECISIONS
 from gllm_ext._tensor import QuantizedTensor, embedding, linear
 
 _ROWS, _COLUMNS = 21, 2400  # about; neither fills its tiles, and a GPU's warps take more than one turn
 _TOKENS = (1, 3, 8, 21, 70)  # Each has another kernel on some device.
+_USUAL_PRECISIONS = ("exact", "int8")  # for every case; the others take turns
 # Of each output, relative to the root of the sum of its squared terms.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
 
@@ -94,13 +96,14 @@ class FormatCheck:
         indices = torch.randint(_ROWS, (5,), generator=self._random)
         yield _Case("to_blocks", QuantizedTensor.to_blocks, self._blocks)
         yield _Case("row lookup", lambda other: embedding(indices.to(other.device), other), floats[indices])
+        others = cycle(name for name in PRECISIONS if name not in ("auto", *_USUAL_PRECISIONS))
         for dtype in COMPUTE_DTYPES:
             yield _Case(f"dequantize to {dtype}", partial(QuantizedTensor.dequantize, dtype=dtype), floats.to(dtype))
             for tokens, activation in zip(_TOKENS, (*ACTIVATIONS, None), strict=True):
                 x = torch.randn(tokens, floats.shape[1], generator=self._random).to(dtype)
                 bias = torch.randn(_ROWS, generator=self._random)
                 size = (x.float().square() @ floats.square().T + bias.square()).sqrt()
-                for precision in ("exact", "int8"):
+                for precision in (*_USUAL_PRECISIONS, next(others)):
                     product = partial(_product, bias=bias, activation=activation, precision=precision)
                     name = f"linear of {tokens} tokens in {dtype}, precision {precision}"
                     yield _Case(name, partial(product, x), product(x.float(), weight), _TOLERANCES[dtype] * size)

@@ -238,8 +238,8 @@ def linear(
     """`activation(x @ weight.T + bias)` in the type of `x`, with the weight never expanded.
 
     `activation` is "relu", "silu", "gelu" or "gelu_tanh". `precision` says what happens to `x`: "exact" keeps it,
-    "int8" rounds it in runs of 32, and "auto" is "int8" on the CPU for formats that are not floating-point, and
-    otherwise "exact".
+    while "int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4" and "nvfp4" round it in runs that share a scale.
+    "auto" is "int8" on the CPU for formats that are not floating-point, and otherwise "exact".
     """
     # Streaming a weight empties the caches, so each line of Python between two calls runs cold, and the dispatcher
     # alone costs several percent of a one-token product. The common case goes around it; the native module checks it

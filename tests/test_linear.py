@@ -10,20 +10,14 @@ import gllm_ext
 from gllm_ext._formats import LAYOUTS
 from support.blocks import FLOAT_FORMATS, FORMATS, assert_same_bits, expected_weights, random_bytes, random_weight
 from support.products import ACTIVATIONS, TOLERANCES, awkward_columns
+from support.rounding import rounded, run_of
 
 precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
 
 
-def rounded_to_int8(x):
-    runs = F.pad(x.float(), (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
-    scale = runs.abs().amax(-1, keepdim=True) / 127
-    codes = (runs / scale).nan_to_num(0, 0, 0).round().clamp(-127, 127)
-    return (codes.double() * scale).flatten(-2)[..., : x.shape[-1]]
-
-
 def check(x, weight, floats, bias=None, activation=None, precision="exact"):
     actual = gllm_ext.linear(x, weight, bias, activation=activation, precision=precision)
-    seen = rounded_to_int8(x) if precision == "int8" else x.double()
+    seen = rounded(x, precision, run_of(precision, weight._layout)).double()
     floats, bias = floats.double(), torch.zeros(len(floats)).double() if bias is None else bias.double()
     expected = ACTIVATIONS[activation](seen @ floats.T + bias)
     size = (seen.square() @ floats.square().T + bias.square()).sqrt()
@@ -126,7 +120,9 @@ def test_int8_stays_within_its_bound_of_the_exact_product(isa, format):
     assert (error.abs() <= half_steps @ floats.abs().T).all()
 
 
-@pytest.mark.parametrize(("format", "meant"), [("q4_k", "int8"), ("mxfp4", "int8"), ("f16", "exact")])
+@pytest.mark.parametrize(
+    ("format", "meant"), [("q4_k", "int8"), ("mxfp4", "int8"), ("_int4x128", "int8"), ("f16", "exact")]
+)
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_auto_depends_on_the_format_alone(format, meant, tokens):
     weight, _ = random_weight(format, 20, 256)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 namespace py = pybind11;
 
@@ -29,6 +30,19 @@ Activation find_activation(std::optional<std::string_view> name) {
   if (*name == "gelu") return Activation::gelu;
   if (*name == "gelu_tanh") return Activation::gelu_tanh;
   throw py::value_error("unknown activation " + quoted(*name) + "; choose 'relu', 'silu', 'gelu' or 'gelu_tanh'");
+}
+
+Precision precision_named(std::string_view name) {
+  using enum Precision;
+  constexpr std::pair<std::string_view, Precision> kNames[] = {
+      {"exact", exact},       {"int8", int8},   {"int4", int4},   {"fp8_e4m3", fp8_e4m3},
+      {"fp8_e5m2", fp8_e5m2}, {"mxfp8", mxfp8}, {"mxfp4", mxfp4}, {"nvfp4", nvfp4}};
+  for (const auto& [known, precision] : kNames) {
+    if (name == known) return precision;
+  }
+  std::string choices;
+  for (const auto& entry : kNames) choices += (choices.empty() ? "" : ", ") + quoted(entry.first);
+  throw py::value_error("unknown precision " + quoted(name) + "; choose from " + choices);
 }
 
 int64_t checked_product(int64_t a, int64_t b) {

@@ -19,6 +19,9 @@ std::string quoted(std::string_view text);
 FormatId find_format(std::string_view name);
 Activation find_activation(std::optional<std::string_view> name);
 
+// Any but "auto", whose meaning depends on the device.
+Precision precision_named(std::string_view name);
+
 // a * b, of sizes.
 int64_t checked_product(int64_t a, int64_t b);
 

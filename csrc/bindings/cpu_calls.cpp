@@ -18,9 +18,7 @@ constexpr int kMaxThreads = 1 << 12;
 Precision find_precision(std::string_view name, FormatId format) {
   const bool fits_int8 = cpu::kLayouts[format].encoding.is_integer();
   if (name == "auto") return fits_int8 ? Precision::int8 : Precision::exact;
-  if (name == "exact") return Precision::exact;
-  if (name == "int8") return Precision::int8;
-  throw py::value_error("unknown precision " + quoted(name) + "; choose 'auto', 'exact' or 'int8'");
+  return precision_named(name);
 }
 
 const cpu::Isa* current_isa() {

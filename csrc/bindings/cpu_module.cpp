@@ -20,6 +20,7 @@
 #include "cpu/quantize/quantize.h"
 #include "cpu/reference/reference.h"
 #include "cpu/repack.h"
+#include "cpu/rounding.h"
 
 namespace py = pybind11;
 
@@ -137,6 +138,30 @@ void grouped_linear(py::handle x, py::handle packed, Name format, int64_t expert
   cpu::grouped_linear(isa, call, experts, chosen.data(), repeats, threads);
 }
 
+int run_length_of(Name precision, Name format, bool is_sparse) {
+  return run_length(precision_named(precision), cpu::kLayouts[find_format(format)].encoding, is_sparse);
+}
+
+void round_activations(py::handle x, int64_t columns, Name precision, int run, py::handle out, int threads) {
+  if (run < 1 || run > cpu::kLongestRun) {
+    throw py::value_error("a run has 1 to " + std::to_string(cpu::kLongestRun) + " activations, not " +
+                          std::to_string(run));
+  }
+  const Tensor input(x, "x"), output(out, "out");
+  const int64_t tokens = columns > 0 ? input.size() / columns : 0;
+  const cpu::Rounding call = {.x = input.expect_size(tokens * columns).data(),
+                              .type = input.real_type(),
+                              .out = output.expect_size(input.size()).data(),
+                              .out_type = output.real_type(),
+                              .tokens = tokens,
+                              .columns = columns,
+                              .precision = precision_named(precision),
+                              .run = run};
+  threads = check_threads(threads);
+  const py::gil_scoped_release release;
+  cpu::round_activations(call, threads);
+}
+
 // `out` decides how many rows there are.
 void decode_lookup(py::handle packed, int bits, int64_t rows, int64_t columns, py::handle indices, int64_t first,
                    py::handle out, int threads) {
@@ -178,6 +203,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("decode_rows", decode_rows);
   module.def("linear", linear);
   module.def("grouped_linear", grouped_linear);
+  module.def("run_length", run_length_of);
+  module.def("round_activations", round_activations);
   module.def("decode_lookup", decode_lookup);
   module.def("lookup_gemv", lookup_gemv);
   define_block(module);

@@ -14,6 +14,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/rounding.h"
 #include "cpu/threads.h"
 #include "gllm/real.h"
 
@@ -25,6 +26,9 @@ constexpr int64_t kPassTokens = 540;  // so that a band's sums take at most 135 
 constexpr int64_t kChunkColumns = int64_t{kChunkSteps} * kStep;
 constexpr int64_t kBandsPerThread = 4;  // at least, so that threads finish together
 
+static_assert(kChunkColumns % kLongestRun == 0);
+
+// int8 has kernels of its own. The other precisions round in f32, and take the exact ones.
 const Kernels& kernels_for(const Isa& isa, const Linear& call) {
   return (call.precision == Precision::int8 ? isa.int8 : isa.exact)[call.weight.format];
 }
@@ -59,10 +63,13 @@ class Pass {
 
   bool reads_activations_as(const Pass& other) const {
     return call_.x == other.call_.x && kernels_.prepare == other.kernels_.prepare &&
+           call_.precision == other.call_.precision && run_length(call_) == run_length(other.call_) &&
            is_streamed_ == other.is_streamed_ && multipliers_.max_tokens == other.multipliers_.max_tokens;
   }
 
   void prepare_batch(int64_t first, uint8_t* activations) const {
+    if (call_.precision != Precision::exact && call_.precision != Precision::int8)
+      return round_batch(first, activations);
     const int64_t columns = call_.weight.columns;
     const int count = batch_tokens(first);
     for (int64_t token = 0; token < count; ++token) {
@@ -110,6 +117,20 @@ class Pass {
     const int64_t index =
         is_streamed_ ? token * steps_ + step * batch_tokens(token) : step * tokens_ + token * chunk_steps(step);
     return index * kernels_.activation_step_bytes;
+  }
+
+  void round_batch(int64_t first, uint8_t* activations) const {
+    const int count = batch_tokens(first);
+    for (int64_t token = 0; token < count; ++token) {
+      const TokenRounder rounder(call_, first_token_ + first + token);
+      for (int64_t step = 0; step < steps_; step += kChunkSteps) {
+        const int64_t columns = std::min(kChunkColumns, call_.weight.columns - step * kStep);
+        float values[kChunkColumns];
+        rounder.round(step * kStep, columns, values);
+        kernels_.prepare(values, Real::f32, columns,
+                         activations + activation_offset(step, first) + token * kernels_.activation_step_bytes, count);
+      }
+    }
   }
 
   // A strip's second tile may lie past the last one. The first is then read twice, and the copy's sums are dropped.

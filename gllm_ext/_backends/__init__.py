@@ -32,6 +32,8 @@ class Backend(Protocol):
         out: Tensor,
     ) -> None: ...
 
+    def round_activations(self, x: Tensor, precision: str, run: int, out: Tensor) -> None: ...
+
     def linear(
         self,
         x: Tensor,

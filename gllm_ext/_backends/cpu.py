@@ -1,5 +1,6 @@
 """The CPU's kernels, on torch's threads."""
 
+import sys
 from typing import Any
 
 from torch import Tensor, get_num_threads
@@ -50,6 +51,10 @@ def attention(
     _native.attention(q, k, v, mask, key_lengths, causal, scale, window, softcap, out, get_num_threads())
 
 
+def round_activations(x: Tensor, precision: str, run: int, out: Tensor) -> None:
+    _native.round_activations(x, x.shape[-1], precision, run, out, get_num_threads())
+
+
 def linear(
     x: Tensor,
     packed: Tensor,
@@ -63,7 +68,7 @@ def linear(
 ) -> None:
     if format in lookup.BITS:
         tables = packed, lookup.BITS[format], rows, columns
-        lookup.linear(_lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
+        lookup.linear(sys.modules[__name__], _lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
         return
     _native.linear(x, packed, format, rows, columns, bias, activation, precision, out, get_num_threads())
 

@@ -2,14 +2,15 @@
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._backends import cublas, lookup
-from gllm_ext._backends.rounding import rounded_to_int8
+from gllm_ext._backends import cpu, cublas, lookup
+from gllm_ext._backends.rounding import rounded
 from gllm_ext._backends.routing import sort_into_runs
 from gllm_ext._errors import DeviceNotFoundError, DriverError
 from gllm_ext._formats import format_info
@@ -79,6 +80,11 @@ def attention(
     kernels.attention(*arguments, q.new_empty(floats, dtype=torch.float32) if floats else None)
 
 
+def round_activations(x: Tensor, precision: str, run: int, out: Tensor) -> None:
+    cpu.round_activations(x.cpu(), precision, run, values := torch.empty_like(out, device="cpu"))
+    out.copy_(values)
+
+
 def linear(
     x: Tensor,
     packed: Tensor,
@@ -96,11 +102,22 @@ def linear(
         raise ValueError(f"tensors must be on one device, but x is on {x.device}, not on {packed.device}")
     if format in lookup.BITS:
         tables = packed, lookup.BITS[format], rows, columns
-        lookup.linear(native().lookup_gemv, native().decode_lookup, x, tables, bias, activation, precision, out)
+        lookup.linear(
+            sys.modules[__name__],
+            native().lookup_gemv,
+            native().decode_lookup,
+            x,
+            tables,
+            bias,
+            activation,
+            precision,
+            out,
+        )
         return
-    if precision == "int8":
+    if precision not in ("auto", "exact"):
         wide = torch.empty_like(out, dtype=torch.float32)
-        linear(rounded_to_int8(x), packed, format, rows, columns, bias, activation, "exact", wide)
+        x = rounded(sys.modules[__name__], x, precision, format)
+        linear(x, packed, format, rows, columns, bias, activation, "exact", wide)
         out.copy_(wide)
         return
 
@@ -143,7 +160,7 @@ def grouped_linear(
     precision: str,
     out: Tensor,
 ) -> None:
-    x = rounded_to_int8(x) if precision == "int8" else x
+    x = x if precision in ("auto", "exact") else rounded(sys.modules[__name__], x, precision, format)
     kernels, stack = native(), (packed, format, experts, rows, columns)
     target = built_target(*kernels.describe_device(packed))
     plan = grouped_plan(target, format, -(-len(ids) // max(experts, 1)), rows, columns, x.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gllm_ext._backends import cublas
-from gllm_ext._backends.rounding import rounded_to_int8
+from gllm_ext._backends.rounding import Rounder, rounded
 from gllm_ext._options import check_dtype, check_precision
 
 BITS = {"squeeze3": 3, "squeeze4": 4}
@@ -15,6 +15,7 @@ _MAX_GEMV_TOKENS = 8
 
 
 def linear(
+    backend: Rounder,
     gemv: Callable[..., None],
     decode: Callable[..., None],
     x: Tensor,
@@ -27,11 +28,11 @@ def linear(
     """More than a few tokens go to the vendor's GEMM, with a piece of the weight expanded at a time."""
     check_precision(precision)
     check_dtype(x.dtype, "x")
-    _, _, rows, columns = weight
+    _, bits, rows, columns = weight
     tokens = x.numel() // columns
     x, out = x.view(tokens, columns), out.view(tokens, rows)
-    if precision == "int8":
-        x = rounded_to_int8(x)
+    if precision not in ("auto", "exact"):
+        x = rounded(backend, x, precision, f"squeeze{bits}")
     if tokens > _MAX_GEMV_TOKENS:
         x = x if x.is_cuda and x.dtype == torch.float16 else x.float()
         cublas.linear(x, cublas.expanded(partial(decode, *weight, None), rows, x), bias, activation, out)

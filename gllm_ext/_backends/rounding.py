@@ -1,17 +1,29 @@
-"""Rounds activations in torch's own operations, for the kernels that do not."""
+"""Rounds activations ahead of the kernels that do not round them themselves."""
 
-import torch.nn.functional as F
+from typing import Protocol
+
+import torch
 from torch import Tensor
 
-_INT8_RUN = 32
+from gllm_ext import _native
+
+_SPARSE = ":2of4"
+_WITHOUT_GROUPS = ("squeeze3", "squeeze4")
 
 
-def rounded_to_int8(x: Tensor) -> Tensor:
-    """The values that the CPU's int8 kernels would multiply, in f32."""
-    columns = x.shape[-1]
-    padded = F.pad(x.float(), (0, -columns % _INT8_RUN))
-    runs = padded.view(*x.shape[:-1], padded.shape[-1] // _INT8_RUN, _INT8_RUN)
-    # On CUDA, dividing by a Python number multiplies by its rounded inverse.
-    scale = runs.abs().amax(-1, keepdim=True) / runs.new_full((), 127)
-    codes = (runs / scale.masked_fill(scale == 0, 1)).round().clamp(-127, 127)
-    return (codes * scale).flatten(-2)[..., :columns].contiguous()
+class Rounder(Protocol):
+    def round_activations(self, x: Tensor, precision: str, run: int, out: Tensor) -> None:
+        """Of contiguous `[..., columns]` tensors, each of any float type. A token's last run may be short."""
+
+
+def run_length(precision: str, layout: str) -> int:
+    """How many activations share a scale when they meet a weight in that layout."""
+    kept = layout.removesuffix(_SPARSE)
+    return _native.run_length(precision, "f32" if kept in _WITHOUT_GROUPS else kept, kept != layout)
+
+
+def rounded(backend: Rounder, x: Tensor, precision: str, layout: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The values that stand for `x` in a product. `precision` is not "auto"."""
+    out = x.new_empty(x.shape, dtype=dtype)
+    backend.round_activations(x.contiguous(), precision, run_length(precision, layout), out)
+    return out

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from gllm_ext._models import load_model
+from gllm_ext._options import PRECISIONS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 SOURCE_HELP = "a GGUF file, a folder or a Hugging Face hub id"
 GGUF_FILE_HELP = "which GGUF file of a folder or hub repository to use"
 RECIPE_HELP = "a format such as q8_0, or a mix such as q4_k_m"
+PRECISION_HELP = f"of activations: {', '.join(PRECISIONS)} (default: %(default)s)"
 THREADS_HELP = "CPU threads (default: torch's)"
 
 
@@ -32,7 +34,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
     group.add_argument("--quantize", metavar="FORMAT", help=f"quantize a float checkpoint to {RECIPE_HELP}")
     group.add_argument("--device", default="cpu", help="where to run (default: %(default)s)")
-    group.add_argument("--precision", default="auto", help="of activations: auto (the default), exact or int8")
+    group.add_argument("--precision", default="auto", help=PRECISION_HELP)
     group.add_argument("--threads", type=positive_int, metavar="N", help=THREADS_HELP)
 
 

@@ -62,6 +62,20 @@ def generated_logits(model, inputs, **options):
     return torch.stack(output.logits)
 
 
+@pytest.mark.parametrize("precision", ["int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4"])
+def test_each_projection_rounds_in_its_own_precision(precision, ways):
+    """Only K rounds, between two that share their input with it, so no rounding can amplify an earlier difference."""
+    (model, plain), ids = pair("qwen3"), token_ids(length=20)
+    exact = model(ids, use_cache=False).logits
+    for each in (model, plain):
+        each.model.layers[0].self_attn.k_proj.precision = precision
+    actual = model(ids, use_cache=False).logits
+    assert_close(actual, plain(ids, use_cache=False).logits)
+    assert not torch.allclose(actual, exact, rtol=1e-4, atol=1e-4)
+    assert set(ways) == {"natively"}
+    assert generated_logits(pair("qwen3", precision=precision)[0], {"input_ids": ids}).isfinite().all()
+
+
 @each_model
 def test_a_prompt_in_pieces_and_then_token_by_token(name, isa, ways):
     (model, plain), ids = pair(name), token_ids(length=60)

@@ -102,6 +102,9 @@ int count_mismatches(const cpu::Isa& isa) {
         ++cases;
       }
     }
+    const auto other = static_cast<Precision>(static_cast<int>(Precision::int4) + id % 6);
+    mismatches += !matches(isa, weight, 2 + id % 2 * 13, other, Real::f32, Activation::none);
+    ++cases;
   }
   std::printf("%s: %d cases, %d mismatches\n", isa.name, cases, mismatches);
   return mismatches;

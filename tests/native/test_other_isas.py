@@ -25,7 +25,7 @@ class Check(NamedTuple):
 
 
 CHECKS = [
-    Check("check_kernels", 24 * len(LAYOUTS)),
+    Check("check_kernels", 25 * len(LAYOUTS)),
     Check("check_attention", 36),
     Check("check_rows", 615),
 ]

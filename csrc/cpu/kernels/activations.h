@@ -19,19 +19,21 @@ inline constexpr int kStepVectors = kStep / kLanes;
   }
 }
 
-// Rounds a step's activations into `values`, and returns their scale, which is NaN if any of them is not finite.
-inline float round_step(const void* x, Real type, int64_t first, int64_t count, int8_t* values) {
-  Floats inputs[kStepVectors];
+// The int8 scale of a run of activations, of which `count` exist. It is NaN if any of them is not finite.
+template <int Run>
+inline float scale_of_run(const void* x, Real type, int64_t first, int64_t count, Floats* inputs) {
   Ints largest{};  // as integers, magnitudes order as floats do, with NaN on top
   GLLM_UNROLL
-  for (int vector = 0; vector < kStepVectors; ++vector) {
+  for (int vector = 0; vector < Run / kLanes; ++vector) {
     inputs[vector] = load_reals(x, type, first + vector * kLanes, count - vector * kLanes);
     const Ints magnitude = as<Ints>(inputs[vector]) & 0x7fffffff;
     largest = magnitude > largest ? magnitude : largest;
   }
   const int32_t bits = reduce_max(largest);
-  const float scale = bits < 0x7f800000 ? as<float>(bits) / 127 : __builtin_nanf("");
+  return bits < 0x7f800000 ? as<float>(bits) / 127 : __builtin_nanf("");
+}
 
+inline void round_step(const Floats* inputs, float scale, int8_t* values) {
   Ints codes[kStepVectors] = {};
   if (scale > 0) {
     GLLM_UNROLL
@@ -43,7 +45,6 @@ inline float round_step(const void* x, Real type, int64_t first, int64_t count, 
     }
   }
   store_i8(values, codes);
-  return scale;
 }
 
 // For weights that do not fit int8: the same rounded activations, as floats.
@@ -52,7 +53,9 @@ inline float round_step(const void* x, Real type, int64_t first, int64_t count, 
   auto* step = static_cast<FloatStep*>(steps);
   for (int64_t first = 0; first < columns; first += kStep, step += stride) {
     int8_t values[kStep];
-    const float scale = round_step(x, type, first, columns - first, values);
+    Floats inputs[kStepVectors];
+    const float scale = scale_of_run<kStep>(x, type, first, columns - first, inputs);
+    round_step(inputs, scale, values);
     for (int i = 0; i < kStep; ++i) step->values[i] = scale * static_cast<float>(values[i]);
   }
 }
@@ -77,16 +80,27 @@ inline HalfSums sum_halves(const int8_t* values) {
 }
 
 template <Form F, int Bias>
+inline void sum_groups(Int8Step& step) {
+  GLLM_UNROLL
+  for (int group = 0; group < F.groups; ++group) {
+    constexpr int size = kStep / F.groups;
+    const HalfSums sums = sum_halves<size>(step.values + group * size);
+    if constexpr (F.has_offset) step.sums[group] = step.scale * static_cast<float>(sums.low + sums.high);
+    if constexpr (F.is_biased) step.seeds[group] = Dot<F.is_narrow>::seed(-Bias * sums.low, -Bias * sums.high);
+  }
+}
+
+// The steps of a run share a scale. `columns` is a whole number of runs.
+template <Form F, int Bias, int Run>
 [[gnu::flatten]] void prepare_int8(const void* x, Real type, int64_t columns, void* steps, int stride) {
   auto* step = static_cast<Int8Step*>(steps);
-  for (int64_t first = 0; first < columns; first += kStep, step += stride) {
-    step->scale = round_step(x, type, first, kStep, step->values);
-    GLLM_UNROLL
-    for (int group = 0; group < F.groups; ++group) {
-      constexpr int size = kStep / F.groups;
-      const HalfSums sums = sum_halves<size>(step->values + group * size);
-      if constexpr (F.has_offset) step->sums[group] = step->scale * static_cast<float>(sums.low + sums.high);
-      if constexpr (F.is_biased) step->seeds[group] = Dot<F.is_narrow>::seed(-Bias * sums.low, -Bias * sums.high);
+  for (int64_t first = 0; first < columns; first += Run) {
+    Floats inputs[Run / kLanes];
+    const float scale = scale_of_run<Run>(x, type, first, Run, inputs);
+    for (int index = 0; index < Run / kStep; ++index, step += stride) {
+      step->scale = scale;
+      round_step(inputs + index * kStepVectors, scale, step->values);
+      sum_groups<F, Bias>(*step);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "cpu/kernels/activations.h"
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/multiply.h"
+#include "gllm/rounding.h"
 
 #define GLLM_QUOTE(name) #name
 #define GLLM_NAME_OF(name) GLLM_QUOTE(name)
@@ -44,14 +45,17 @@ constexpr Kernels exact_kernels() {
 
 template <const Layout& L>
 constexpr Kernels int8_kernels() {
+  constexpr int run = run_length(Precision::int8, L.encoding, false);
   if constexpr (!L.encoding.is_integer()) {
+    static_assert(run == kStep);
     return make_kernels<L, FloatArithmetic, FloatPanel, kFloatTokens, L.encoding.code == Code::real>(
         prepare_rounded_floats);
   } else {
+    static_assert(L.columns % run == 0);
     constexpr Operand operand = operand_of(L.encoding);
     constexpr Form form = operand.form;
     return make_kernels<L, Int8Arithmetic<form>, Int8Panel<form>, Dot<form.is_narrow>::kTokens, !L.encoding.is_grid()>(
-        prepare_int8<form, operand.bias>);
+        prepare_int8<form, operand.bias, run>);
   }
 }
 

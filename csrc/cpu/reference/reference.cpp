@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <vector>
 
 #include "cpu/repack.h"
+#include "cpu/rounding.h"
 #include "cpu/threads.h"
 #include "gllm/block.h"
 
@@ -13,7 +15,6 @@ namespace {
 
 constexpr int kPiece = 256;  // columns decoded at a time: a multiple of every block
 constexpr int kTokenBatch = 16;
-constexpr int kInt8Run = 32;
 
 // Calls visit(first column, weights, count) along one row.
 template <class Visit>
@@ -28,29 +29,9 @@ void for_each_piece_of_row(const PackedMatrix& matrix, int64_t row, Visit visit)
   }
 }
 
-double dot_exact(const Linear& call, int64_t first, const float* weights, int64_t count) {
+double dot(const float* x, const float* weights, int64_t count) {
   double sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += double{weights[i]} * load_real(call.x, call.type, first + i);
-  return sum;
-}
-
-double dot_int8(const Linear& call, int64_t first, const float* weights, int64_t count) {
-  double sum = 0;
-  for (int64_t run = 0; run < count; run += kInt8Run) {
-    const int64_t size = std::min<int64_t>(kInt8Run, count - run);
-    float x[kInt8Run];
-    float largest = 0;
-    for (int i = 0; i < size; ++i) {
-      x[i] = load_real(call.x, call.type, first + run + i);
-      if (!std::isfinite(x[i])) return NAN;
-      largest = std::max(largest, std::fabs(x[i]));
-    }
-    const float scale = largest / 127;
-    for (int i = 0; i < size; ++i) {
-      const float code = scale == 0 ? 0 : std::clamp(std::nearbyint(x[i] / scale), -127.0f, 127.0f);
-      sum += double{weights[run + i]} * code * scale;
-    }
-  }
+  for (int64_t i = 0; i < count; ++i) sum += double{weights[i]} * x[i];
   return sum;
 }
 
@@ -96,21 +77,22 @@ void decode_rows(const PackedMatrix& matrix, const int64_t* indices, int64_t cou
 
 void linear(const Linear& call, int threads) {
   const PackedMatrix& weight = call.weight;
-  const auto dot = call.precision == Precision::int8 ? dot_int8 : dot_exact;
-  parallel_for(weight.rows, threads_for(call.tokens * weight.rows * weight.columns, threads), [&](int64_t row) {
-    const double bias = call.bias != nullptr ? load_real(call.bias, call.bias_type, row) : 0;
-    for (int64_t token = 0; token < call.tokens; token += kTokenBatch) {
-      const int64_t tokens = std::min<int64_t>(kTokenBatch, call.tokens - token);
+  std::vector<float> x(std::min<int64_t>(kTokenBatch, call.tokens) * weight.columns);
+  for (int64_t token = 0; token < call.tokens; token += kTokenBatch) {
+    const int64_t tokens = std::min<int64_t>(kTokenBatch, call.tokens - token);
+    for (int64_t t = 0; t < tokens; ++t) TokenRounder(call, token + t).round(0, weight.columns, &x[t * weight.columns]);
+    parallel_for(weight.rows, threads_for(tokens * weight.rows * weight.columns, threads), [&](int64_t row) {
+      const double bias = call.bias != nullptr ? load_real(call.bias, call.bias_type, row) : 0;
       double sums[kTokenBatch] = {};
       for_each_piece_of_row(weight, row, [&](int64_t first, const float* weights, int64_t count) {
-        for (int64_t t = 0; t < tokens; ++t) sums[t] += dot(call, (token + t) * weight.columns + first, weights, count);
+        for (int64_t t = 0; t < tokens; ++t) sums[t] += dot(&x[t * weight.columns + first], weights, count);
       });
       for (int64_t t = 0; t < tokens; ++t) {
         const auto result = static_cast<float>(activate(call.activation, sums[t] + bias));
         store_real(call.y, call.type, (token + t) * weight.rows + row, result);
       }
-    }
-  });
+    });
+  }
 }
 
 }  // namespace gllm::cpu::reference
