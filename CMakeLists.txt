@@ -52,7 +52,8 @@ add_library(gllm_portable STATIC
   csrc/cpu/reference/reference.cpp
   csrc/cpu/reference/rows.cpp
   csrc/cpu/repack.cpp
-  csrc/cpu/rows.cpp)
+  csrc/cpu/rows.cpp
+  csrc/cpu/sparse/positions.cpp)
 target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
 
 add_library(gllm_portable_quantizers OBJECT csrc/cpu/quantize/table.cpp)
@@ -69,7 +70,8 @@ function(gllm_add_kernels target header)
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/attention/table.cpp
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/row_table.cpp
     ${gllm_ext_SOURCE_DIR}/csrc/cpu/kernels/table.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/quantize/table.cpp)
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/quantize/table.cpp
+    ${gllm_ext_SOURCE_DIR}/csrc/cpu/sparse/table.cpp)
   target_link_libraries(${target} PRIVATE gllm_headers)
   target_compile_definitions(${target} PRIVATE GLLM_ISA_HEADER="cpu/isa/${header}.h")
   target_compile_options(${target} PRIVATE ${ARGN})
@@ -115,7 +117,8 @@ if(GLLM_MODULE)
     csrc/bindings/cpu_calls.cpp
     csrc/bindings/cpu_module.cpp
     csrc/bindings/cpu_quantize.cpp
-    csrc/bindings/cpu_rows.cpp)
+    csrc/bindings/cpu_rows.cpp
+    csrc/bindings/cpu_sparse.cpp)
   target_link_libraries(_native PRIVATE gllm_cpu gllm_bindings)
   gllm_compile_as_one(_native)
 endif()

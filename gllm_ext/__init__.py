@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout's root this folder shadows the installed package, which is the one that holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from gllm_ext import nn, ops
+from gllm_ext import nn, ops, sparse
 from gllm_ext._checkpoints import load_gguf
 from gllm_ext._convert import quantize_model
 from gllm_ext._devices import DeviceInfo, device_info
@@ -41,4 +41,5 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save_model",
+    "sparse",
 ]

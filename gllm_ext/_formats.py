@@ -58,6 +58,41 @@ _FORMATS = {
 _FORMATS |= {name: replace(_FORMATS[name], writable=True) for name in GROUPED_FORMATS}
 _GGML_SPELLINGS = {"f8_e4m3": "fp8_e4m3"}
 
+# 2:4 weights. `formats()` leaves these out, since they hold only some matrices.
+SPARSE_SUFFIX, _SPARSE_LAYOUT_SUFFIX = "_2of4", ":2of4"
+_CARRIERS_OF_KEPT = {
+    **{name: name for name in ("f32", "f16", "bf16")},
+    **{"fp8_e4m3": "_e4m3x128", "fp8_e5m2": "_e5m2x128", "mxfp4": "mxfp4", "nvfp4": "_fp4x128"},
+}
+SPARSE_LAYOUTS = {name + SPARSE_SUFFIX: kept + _SPARSE_LAYOUT_SUFFIX for name, kept in _CARRIERS_OF_KEPT.items()}
+_KEPT_LAYOUTS = {kept + _SPARSE_LAYOUT_SUFFIX: kept for kept in _CARRIERS_OF_KEPT.values()}
+
+
+def _sparse_info(name: str, layout: str) -> FormatInfo:
+    """Its sizes count the zeros too. A block has at least one byte of positions."""
+    kept = LAYOUTS[_KEPT_LAYOUTS[layout]]
+    block = max(8, 2 * kept.block_size)
+    group = 1 if kept.block_size == 1 else 2 * kept.group_size
+    return FormatInfo(name, None, block, kept.row_bytes(block // 2) + block // 8, group, name != layout)
+
+
+_SPARSE = {name: _sparse_info(name, layout) for format, layout in SPARSE_LAYOUTS.items() for name in (format, layout)}
+
+
+def kept_layout(layout: str) -> str | None:
+    """That of a 2:4 layout's kept values. Any other layout has none."""
+    return _KEPT_LAYOUTS.get(layout)
+
+
+def sparse_format_of(kept: str) -> str:
+    """The 2:4 format whose values are in the given one, which may also be that format itself."""
+    if not isinstance(kept, str):
+        raise TypeError(f"a format is named by a string, not by {type(kept).__name__}")
+    name = kept.lower().removesuffix(SPARSE_SUFFIX)
+    if (name := _GGML_SPELLINGS.get(name, name)) not in _CARRIERS_OF_KEPT:
+        raise ValueError(f"a 2:4 weight cannot keep its values in {kept!r}; choose from {', '.join(_CARRIERS_OF_KEPT)}")
+    return name + SPARSE_SUFFIX
+
 
 def formats() -> Mapping[str, FormatInfo]:
     """Every format, by its lower-case name."""
@@ -67,7 +102,9 @@ def formats() -> Mapping[str, FormatInfo]:
 def format_info(name: str) -> FormatInfo:
     if not isinstance(name, str):
         raise TypeError(f"a format is named by a string, not by {type(name).__name__}")
-    info = _FORMATS.get(_GGML_SPELLINGS.get(name.lower(), name.lower())) or LAYOUTS.get(name)
+    if name.lower().endswith(SPARSE_SUFFIX):
+        return _SPARSE[sparse_format_of(name)]
+    info = _FORMATS.get(_GGML_SPELLINGS.get(name.lower(), name.lower())) or LAYOUTS.get(name) or _SPARSE.get(name)
     if info is None:
         raise ValueError(f"unknown format {name!r}; choose from {', '.join(_FORMATS)}")
     return info

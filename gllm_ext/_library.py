@@ -20,7 +20,7 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 from gllm_ext import _native
-from gllm_ext._backends import backend_of, lookup
+from gllm_ext._backends import backend_of, lookup, storage_of
 from gllm_ext._formats import format_info
 from gllm_ext._group_quantizers import check_importance, on_cpu
 
@@ -52,13 +52,13 @@ def _matrix_shape(matrix: Tensor, name: str) -> tuple[int, int]:
 def _new_packed(blocks: Tensor, format: str) -> Tensor:
     rows, row_bytes = _matrix_shape(blocks, "blocks")
     columns = format_info(format).columns(int(row_bytes))
-    return blocks.new_empty(backend_of(blocks).packed_bytes(format, int(rows), columns))
+    return blocks.new_empty(storage_of(blocks, format).packed_bytes(format, int(rows), columns))
 
 
 def _pack(blocks: Tensor, format: str) -> Tensor:
     packed = _new_packed(blocks, format)
     rows, columns = blocks.shape[0], format_info(format).columns(blocks.shape[1])
-    backend_of(packed).pack(blocks.contiguous(), packed, format, rows, columns)
+    storage_of(packed, format).pack(blocks.contiguous(), packed, format, rows, columns)
     return packed
 
 
@@ -79,7 +79,7 @@ def _new_blocks(packed: Tensor, format: str, rows: int, columns: int) -> Tensor:
 
 def _unpack(packed: Tensor, format: str, rows: int, columns: int) -> Tensor:
     blocks = _new_blocks(packed, format, rows, columns)
-    backend_of(packed).unpack(packed, format, rows, columns, blocks)
+    storage_of(packed, format).unpack(packed, format, rows, columns, blocks)
     return blocks
 
 
@@ -104,7 +104,7 @@ def _new_dequantized(packed: Tensor, format: str, rows: int, columns: int, dtype
 
 def _dequantize(packed: Tensor, format: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     out = _new_dequantized(packed, format, rows, columns, dtype)
-    backend_of(packed).decode_rows(packed, format, rows, columns, None, out)
+    storage_of(packed, format).decode_rows(packed, format, rows, columns, None, out)
     return out
 
 
@@ -116,7 +116,7 @@ def _new_embedded(indices: Tensor, packed: Tensor, format: str, rows: int, colum
 
 def _embedding(indices: Tensor, packed: Tensor, format: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     out = _new_embedded(indices, packed, format, rows, columns, dtype)
-    backend_of(packed).decode_rows(packed, format, rows, columns, indices.long().contiguous(), out)
+    storage_of(packed, format).decode_rows(packed, format, rows, columns, indices.long().contiguous(), out)
     return out
 
 

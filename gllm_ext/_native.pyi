@@ -40,6 +40,14 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def position_bytes(rows: int, columns: int, /) -> int: ...
+def pack_positions(nibbles: Tensor, packed: Tensor, rows: int, columns: int, threads: int, /) -> None: ...
+def unpack_positions(packed: Tensor, rows: int, columns: int, nibbles: Tensor, threads: int, /) -> None: ...
+
+# These take a 2:4 weight's bytes, its kept values' layout, and its size with the zeros.
+decode_sparse_rows = decode_rows
+sparse_linear = linear
+
 def grouped_linear(
     x: Tensor,
     packed: Tensor,

@@ -15,6 +15,7 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 ACTIVATIONS = tuple(ACTIVATION_FUNCTIONS)
 PRECISIONS = ("auto", "exact", "int8")
 FORMAT_OF_DTYPE = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+DTYPE_OF_FORMAT = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
 COMPUTE_DTYPES = tuple(FORMAT_OF_DTYPE)
 
 

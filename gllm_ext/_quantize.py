@@ -3,14 +3,19 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gllm_ext import _library
 from gllm_ext._devices import check_device
-from gllm_ext._formats import GROUPED_FORMATS, writable_format_info
+from gllm_ext._formats import GROUPED_FORMATS, SPARSE_LAYOUTS, SPARSE_SUFFIX, writable_format_info
 from gllm_ext._group_quantizers import check_importance, quantize_groups
-from gllm_ext._options import check_dtype
-from gllm_ext._parts.floats import split_nvfp4
+from gllm_ext._options import DTYPE_OF_FORMAT, check_dtype
+from gllm_ext._parts.bits import from_bytes
+from gllm_ext._parts.carried import refuse
+from gllm_ext._parts.floats import split_mxfp4, split_nvfp4
+from gllm_ext._parts.sparse import stored_columns
+from gllm_ext._patterns import check_pattern, take_kept
 from gllm_ext._tensor import QuantizedTensor
 
 _USUAL_GROUP = 128
@@ -24,7 +29,8 @@ def quantize(
     """Packs a `[..., out_features, in_features]` weight, which keeps its dtype as the one that it computes in.
 
     Plain integers and FP8 take any `group_size`: 128 by default, and -1 for whole rows. Other formats fix their own.
-    `importance`, f32 `[in_features]`, weighs each column's squared error.
+    `importance`, f32 `[in_features]`, weighs each column's squared error. A format such as "f16_2of4" takes only a
+    matrix that is 2:4 already; see `gllm_ext.sparse`.
     """
     info = writable_format_info(format)
     if isinstance(weight, QuantizedTensor):
@@ -41,6 +47,8 @@ def quantize(
         return _quantize_in_groups(weight.detach(), info.name, group_size, importance)
     if group_size not in (None, info.group_size):
         raise ValueError(f"{info.name} has groups of {info.group_size}, not {group_size}")
+    if info.name in SPARSE_LAYOUTS:
+        return _compress(weight.detach(), info.name, importance)
 
     matrix = weight.detach().flatten(0, -2)
     global_scale = _global_scale(matrix) if info.name == "nvfp4" else 1.0
@@ -67,6 +75,29 @@ def _quantize_in_groups(
     group_shape = None if columns % size == 0 else torch.tensor([1, min(size, columns)])
     parts = {"codes": codes.view(weight.shape).to(weight.device), "scales": scales, "group_shape": group_shape}
     return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, **parts)
+
+
+def _compress(weight: Tensor, format: str, importance: Tensor | None) -> QuantizedTensor:
+    if weight.is_meta:
+        raise ValueError(f"a weight on the meta device cannot be quantized to {format}")
+    if weight.dim() != 2 or not weight.numel():
+        raise ValueError(f"{format} takes one matrix that is not empty, not {list(weight.shape)}")
+    if importance is not None:
+        raise ValueError(f"{format} takes no importance, since each row keeps other columns")
+    check_pattern(weight)
+    kept_format, columns = format.removesuffix(SPARSE_SUFFIX), weight.shape[1]
+    values, positions = take_kept(F.pad(weight, (0, stored_columns(kept_format, columns) - columns)))
+    try:
+        parts = quantize(values, kept_format).to_parts()
+    except ValueError as error:
+        refuse(~weight.isfinite(), "weight")
+        raise ValueError(f"among the kept values, whose columns count two for each group: {error}") from None
+    if (blocks := parts.pop("blocks", None)) is not None:
+        if kept_format in DTYPE_OF_FORMAT:
+            parts = {"values": from_bytes(blocks, DTYPE_OF_FORMAT[kept_format])}
+        else:
+            parts = split_mxfp4(blocks) if kept_format == "mxfp4" else split_nvfp4(blocks)
+    return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, positions=positions, **parts)
 
 
 def _global_scale(matrix: Tensor) -> float:

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from gllm_ext._options import FORMAT_OF_DTYPE
+from gllm_ext._options import DTYPE_OF_FORMAT
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
-
-DTYPE_OF_FORMAT = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
 
 
 def is_rounded(weight: Tensor) -> bool:

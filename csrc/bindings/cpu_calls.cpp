@@ -55,4 +55,16 @@ PackedMatrix view_matrix(py::handle packed, std::string_view format, int64_t row
   return matrix;
 }
 
+std::span<const int64_t> view_indices(py::handle indices, const char* name, int64_t count, const char* things) {
+  const Tensor view(indices, name);
+  const std::span<const int64_t> all(view.expect_type(kInt64, "int64").data<int64_t>(), view.size());
+  for (const int64_t index : all) {
+    if (index < 0 || index >= count) {
+      throw py::index_error("index " + std::to_string(index) + " is out of range for " + std::to_string(count) + " " +
+                            things);
+    }
+  }
+  return all;
+}
+
 }  // namespace gllm::bindings

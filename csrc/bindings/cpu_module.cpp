@@ -11,6 +11,7 @@
 #include "bindings/cpu_attention.h"
 #include "bindings/cpu_calls.h"
 #include "bindings/cpu_quantize.h"
+#include "bindings/cpu_sparse.h"
 #include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
@@ -74,18 +75,6 @@ void unpack(py::handle packed, Name format, int64_t rows, int64_t columns, py::h
   threads = check_threads(threads);
   const py::gil_scoped_release release;
   cpu::unpack(matrix, destination, threads);
-}
-
-std::span<const int64_t> view_indices(py::handle indices, const char* name, int64_t count, const char* things) {
-  const Tensor view(indices, name);
-  const std::span<const int64_t> all(view.expect_type(kInt64, "int64").data<int64_t>(), view.size());
-  for (const int64_t index : all) {
-    if (index < 0 || index >= count) {
-      throw py::index_error("index " + std::to_string(index) + " is out of range for " + std::to_string(count) + " " +
-                            things);
-    }
-  }
-  return all;
 }
 
 void decode_rows(py::handle packed, Name format, int64_t rows, int64_t columns, py::handle indices, py::handle out,
@@ -185,4 +174,5 @@ PYBIND11_MODULE(_native, module) {
   define_catalogue(module);
   define_cpu_attention(module);
   define_cpu_quantizers(module);
+  define_cpu_sparse(module);
 }

@@ -23,10 +23,17 @@ struct FloatStep {
   float values[kStep];
 };
 
-// A strip of one or two tiles of rows, times a few tokens, over some steps.
+// Where a strip of one or two tiles of rows begins.
+struct StripStart {
+  const uint8_t* records;              // the first tile's first record, or the strip's panel
+  int64_t tile_stride = 0;             // from there to the second tile's
+  const uint8_t* positions = nullptr;  // the same two for a 2:4 weight's positions
+  int64_t positions_stride = 0;
+};
+
+// A strip times a few tokens, over some steps.
 struct Product {
-  const uint8_t* weights;   // the first tile's first record, or the strip's panel
-  int64_t tile_stride;      // from there to the second tile's
+  StripStart weights;
   const void* activations;  // [step][token], of Int8Step or FloatStep
   int64_t steps;
   float* sums;          // [token][row] of the first tile
@@ -52,7 +59,7 @@ struct Kernels {
   int max_streamed_tokens;
 
   // Many tokens: weights are decoded once into a panel, which all tiles of tokens then read from the cache.
-  void (*unpack)(const uint8_t* records, int64_t tile_stride, int64_t steps, uint8_t* panel);
+  void (*unpack)(const StripStart& start, int64_t steps, uint8_t* panel);
   int panel_step_bytes;
   Multipliers panel;
 };
@@ -71,12 +78,14 @@ struct Epilogue {
 struct AttentionKernels;
 struct Quantizers;
 struct RowKernels;
+struct SparseKernels;
 
 struct Isa {
   const char* name;
   const RowKernels* rows;
   const AttentionKernels* attention;
   const Quantizers* quantizers;
+  const SparseKernels* sparse;
   void (*finish)(const Epilogue&);
   Kernels exact[kFormatCount];
   Kernels int8[kFormatCount];

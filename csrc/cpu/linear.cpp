@@ -14,6 +14,8 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/sparse/kernels.h"
+#include "cpu/sparse/positions.h"
 #include "cpu/threads.h"
 #include "gllm/real.h"
 
@@ -34,20 +36,28 @@ const Multipliers& multipliers_for(const Kernels& kernels, int64_t tokens) {
   return tokens <= kernels.max_streamed_tokens ? kernels.few_tokens : kernels.panel;
 }
 
+// What a product with a 2:4 weight has beside its Linear.
+struct Sparse {
+  Kernels kernels;
+  const uint8_t* positions;
+};
+
 // One pass over the weights, for at most kPassTokens tokens.
 class Pass {
  public:
-  Pass(const Isa& isa, const Linear& call, int64_t first_token, int64_t tokens, bool scales_y, int threads)
+  Pass(const Isa& isa, const Linear& call, const Sparse* sparse, int64_t first_token, int64_t tokens, bool scales_y,
+       int threads)
       : isa_(isa),
         call_(call),
-        kernels_(kernels_for(isa, call)),
+        positions_(sparse != nullptr ? sparse->positions : nullptr),
+        kernels_(sparse != nullptr ? sparse->kernels : kernels_for(isa, call)),
         multipliers_(multipliers_for(kernels_, tokens)),
         layout_(kLayouts[call.weight.format]),
         first_token_(first_token),
         tokens_(tokens),
         steps_(ceil_div(call.weight.columns, kStep)),
         tiles_(ceil_div(call.weight.rows, kTileRows)),
-        tile_bytes_(layout_.tile_bytes(call.weight.columns)),
+        tile_bytes_(bytes_before(call.weight.columns)),
         strips_(ceil_div(tiles_, multipliers_.tiles)),
         band_strips_(std::clamp<int64_t>(strips_ / (kBandsPerThread * threads), 1, kBandStrips)),
         scales_y_(scales_y),
@@ -112,9 +122,19 @@ class Pass {
     return index * kernels_.activation_step_bytes;
   }
 
+  // Of one tile.
+  int64_t bytes_before(int64_t column) const { return layout_.tile_bytes(positions_ != nullptr ? column / 2 : column); }
+
   // A strip's second tile may lie past the last one. The first is then read twice, and the copy's sums are dropped.
-  int64_t stride_between(int64_t tile, int64_t second) const {
-    return second < tiles_ ? (second - tile) * tile_bytes_ : 0;
+  StripStart strip_start(int64_t tile, int64_t second, int64_t step) const {
+    const int64_t distance = second < tiles_ ? second - tile : 0;
+    StripStart start{call_.weight.data + tile * tile_bytes_, distance * tile_bytes_};
+    if (step > 0) start.records += bytes_before(step * kStep);
+    if (positions_ != nullptr) {
+      start.positions = positions_ + (tile * steps_ + step) * kStepPositionBytes;
+      start.positions_stride = distance * steps_ * kStepPositionBytes;
+    }
+    return start;
   }
 
   void finish(int64_t tile, int64_t tiles, const float* sums) const {
@@ -126,8 +146,7 @@ class Pass {
   // The two tiles lie half a matrix apart, which makes two long streams. One alone does not fill a core's bandwidth.
   void stream_strip(int64_t strip, const uint8_t* activations, float* sums) const {
     for (int64_t token = 0; token < tokens_; token += multipliers_.max_tokens) {
-      multipliers_.for_tokens[batch_tokens(token) - 1]({.weights = call_.weight.data + strip * tile_bytes_,
-                                                        .tile_stride = stride_between(strip, strip + strips_),
+      multipliers_.for_tokens[batch_tokens(token) - 1]({.weights = strip_start(strip, strip + strips_, 0),
                                                         .activations = activations + activation_offset(0, token),
                                                         .steps = steps_,
                                                         .sums = sums + token * kTileRows,
@@ -143,15 +162,13 @@ class Pass {
       const int64_t steps = chunk_steps(step);
       for (int64_t i = 0; i < strips; ++i) {
         const int64_t tile = (first + i) * strip_tiles;
-        const uint8_t* records = call_.weight.data + tile * tile_bytes_ + layout_.tile_bytes(step * kStep);
-        kernels_.unpack(records, stride_between(tile, tile + 1), steps, panels + i * panel_bytes());
+        kernels_.unpack(strip_start(tile, tile + 1, step), steps, panels + i * panel_bytes());
       }
       for (int64_t token = 0; token < tokens_; token += multipliers_.max_tokens) {
         const auto multiply = multipliers_.for_tokens[batch_tokens(token) - 1];
         const uint8_t* batch = activations + activation_offset(step, token);
         for (int64_t i = 0; i < strips; ++i) {
-          multiply({.weights = panels + i * panel_bytes(),
-                    .tile_stride = 0,
+          multiply({.weights = {panels + i * panel_bytes()},
                     .activations = batch,
                     .steps = steps,
                     .sums = sums + i * strip_tiles * tile_sums() + token * kTileRows,
@@ -165,6 +182,7 @@ class Pass {
 
   const Isa& isa_;
   const Linear& call_;
+  const uint8_t* positions_;  // or null
   const Kernels& kernels_;
   const Multipliers& multipliers_;
   const Layout& layout_;
@@ -208,7 +226,7 @@ void run_together(std::span<const Pass> passes, bool is_gated, int threads) {
   }
 }
 
-void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threads) {
+void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threads, const Sparse* sparse = nullptr) {
   std::vector<Pass> passes;
   passes.reserve(calls.size());
   for (int64_t round = 0;; ++round, passes.clear()) {
@@ -218,7 +236,7 @@ void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threa
       if (round >= rounds) continue;
       // Equal passes, so that none is left with too few tokens to pay for its panels.
       const int64_t first = call.tokens * round / rounds, tokens = call.tokens * (round + 1) / rounds - first;
-      passes.emplace_back(isa, call, first, tokens, is_gated && !passes.empty(), threads);
+      passes.emplace_back(isa, call, sparse, first, tokens, is_gated && !passes.empty(), threads);
       work += tokens * call.weight.rows * call.weight.columns;
     }
     if (passes.empty()) return;
@@ -229,6 +247,18 @@ void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threa
 }  // namespace
 
 void linear(const Isa& isa, const Linear& call, int threads) { run(isa, {&call, 1}, false, threads); }
+
+void sparse_linear(const Isa& isa, const Linear& call, const uint8_t* positions, int threads) {
+  const bool is_int8 = call.precision == Precision::int8;
+  const auto& [kernels, panel_format] = (is_int8 ? isa.sparse->int8 : isa.sparse->exact)[call.weight.format];
+  Sparse sparse{kernels, positions};
+  if (call.tokens > kernels.max_streamed_tokens) {
+    sparse.kernels = (is_int8 ? isa.int8 : isa.exact)[panel_format];
+    sparse.kernels.unpack = kernels.unpack;
+    sparse.kernels.max_streamed_tokens = 0;
+  }
+  run(isa, {&call, 1}, false, threads, &sparse);
+}
 
 void linears(const Isa& isa, std::span<const Linear> calls, int threads) { run(isa, calls, false, threads); }
 

@@ -16,7 +16,7 @@ void ask_for_huge_pages(uint8_t* data, int64_t bytes);
 void pack(const uint8_t* blocks, FormatId format, int64_t rows, int64_t columns, uint8_t* packed, int threads);
 void unpack(const PackedMatrix& matrix, uint8_t* blocks, int threads);
 
-// The blocks of `count` columns of one row. `first_column` is a multiple of 256.
+// The blocks of `count` columns of one row. `first_column` begins a record.
 void unpack_row(const PackedMatrix& matrix, int64_t row, int64_t first_column, int64_t count, uint8_t* blocks);
 
 }  // namespace gllm::cpu

@@ -5,19 +5,11 @@ from typing import Protocol
 from torch import Tensor
 
 from gllm_ext._backends import cpu, cuda
+from gllm_ext._backends.sparse import SparseStorage, Storage, StorageWithPositions
+from gllm_ext._formats import kept_layout
 
 
-class Backend(Protocol):
-    def packed_bytes(self, format: str, rows: int, columns: int) -> int: ...
-
-    def pack(self, blocks: Tensor, packed: Tensor, format: str, rows: int, columns: int) -> None: ...
-
-    def unpack(self, packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor) -> None: ...
-
-    def decode_rows(
-        self, packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor
-    ) -> None: ...
-
+class Backend(StorageWithPositions, Protocol):
     def attention(
         self,
         q: Tensor,
@@ -88,3 +80,7 @@ host: Backend = cpu  # To run without a GPU, tests make this `cuda`, over a stan
 
 def backend_of(tensor: Tensor) -> Backend:
     return cuda if tensor.is_cuda else host
+
+
+def storage_of(tensor: Tensor, layout: str) -> Storage:
+    return SparseStorage(backend_of(tensor)) if kept_layout(layout) else backend_of(tensor)

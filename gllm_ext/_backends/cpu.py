@@ -6,6 +6,7 @@ from torch import Tensor, get_num_threads
 
 from gllm_ext import _native
 from gllm_ext._backends import lookup
+from gllm_ext._formats import kept_layout
 
 
 def packed_bytes(format: str, rows: int, columns: int) -> int:
@@ -25,6 +26,22 @@ def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: T
         _decode_lookup(packed, lookup.BITS[format], rows, columns, indices, 0, out)
     else:
         _native.decode_rows(packed, format, rows, columns, indices, out, get_num_threads())
+
+
+def position_bytes(rows: int, columns: int) -> int:
+    return _native.position_bytes(rows, columns)
+
+
+def pack_positions(nibbles: Tensor, packed: Tensor, rows: int, columns: int) -> None:
+    _native.pack_positions(nibbles, packed, rows, columns, get_num_threads())
+
+
+def unpack_positions(packed: Tensor, rows: int, columns: int, nibbles: Tensor) -> None:
+    _native.unpack_positions(packed, rows, columns, nibbles, get_num_threads())
+
+
+def decode_sparse_rows(packed: Tensor, kept: str, rows: int, columns: int, indices: Tensor | None, out: Tensor) -> None:
+    _native.decode_sparse_rows(packed, kept, rows, columns, indices, out, get_num_threads())
 
 
 def _decode_lookup(*arguments: Any) -> None:
@@ -64,6 +81,9 @@ def linear(
     if format in lookup.BITS:
         tables = packed, lookup.BITS[format], rows, columns
         lookup.linear(_lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
+        return
+    if kept := kept_layout(format):
+        _native.sparse_linear(x, packed, kept, rows, columns, bias, activation, precision, out, get_num_threads())
         return
     _native.linear(x, packed, format, rows, columns, bias, activation, precision, out, get_num_threads())
 

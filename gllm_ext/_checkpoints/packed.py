@@ -17,7 +17,7 @@ from gllm_ext._checkpoints.safetensors import (
 )
 from gllm_ext._checkpoints.stored import Stored, StoredParts
 from gllm_ext._errors import FormatError
-from gllm_ext._formats import formats
+from gllm_ext._formats import SPARSE_LAYOUTS, formats
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import floats_of, is_rounded
 
@@ -52,7 +52,7 @@ def _gather(folder: Path, name: str, description: object, tensors: dict[str, Sto
         case {"format": str(format), "shape": [_, _, *_] as shape, "parts": [_, *_] as parts} if all(
             type(size) is int and size >= 0 for size in shape
         ):
-            if format not in formats():
+            if format not in formats() and format not in SPARSE_LAYOUTS:
                 raise FormatError(f"{folder}: weight {name!r} has the unknown format {format!r}")
             try:
                 found = {str(part): tensors.pop(f"{name}.{part}") for part in parts}

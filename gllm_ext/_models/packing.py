@@ -6,6 +6,7 @@ import torch
 
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
+from gllm_ext._formats import SPARSE_LAYOUTS
 from gllm_ext._mixes import Matrix, choose_formats, warn_of_misfits
 from gllm_ext._models.blueprint import Blueprint
 from gllm_ext._tensor import QuantizedTensor
@@ -20,6 +21,8 @@ def plan_formats(
     planned = {name: tensor.type for name, tensor in matrices.items() if tensor.type in ("f16", "bf16")}
     if recipe is None:
         return planned
+    if recipe in SPARSE_LAYOUTS:  # Pruning leaves the embedding and the output layer dense.
+        matrices = {name: tensor for name, tensor in matrices.items() if ".layers." in name}
 
     chosen = choose_formats(recipe, [Matrix(aliases[name], tensor.shape) for name, tensor in matrices.items()], config)
     outcomes = {}

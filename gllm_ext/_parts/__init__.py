@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gllm_ext._parts import floats, integers, lookup
+from gllm_ext._parts import floats, integers, lookup, sparse
 from gllm_ext._parts.carried import Carried, Recipe
 
 __all__ = ["Carried", "Recipe", "carry", "take_apart"]
@@ -26,6 +26,10 @@ _FAMILIES: dict[str, tuple[_Importer, _Exporter]] = {
     r"(mxfp4)": (floats.from_mxfp4, floats.to_nvfp4),
     r"(nvfp4)": (floats.from_nvfp4, floats.to_nvfp4),
     r"squeeze(\d)": (lookup.from_tables, lookup.to_tables),
+    r"(f32|f16|bf16)_2of4": (sparse.from_floats, sparse.to_parts),
+    r"(fp8_e4m3|fp8_e5m2)_2of4": (sparse.from_fp8, sparse.to_parts),
+    r"(mxfp4)_2of4": (sparse.from_mxfp4, sparse.to_parts),
+    r"(nvfp4)_2of4": (sparse.from_nvfp4, sparse.to_parts),
 }
 _SHARED = ("g_idx", "group_shape")  # by the matrices of a stack
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gllm_ext._formats import kept_layout
 from gllm_ext._options import COMPUTE_DTYPES
 
 
@@ -31,6 +32,8 @@ class Carried(NamedTuple):
         first = each[0]
         if first.blocks.dim() == 1:
             raise ValueError("weights with a table for each row cannot be stacked")
+        if first.recipe is not None and kept_layout(first.recipe.layout):
+            raise ValueError("2:4 weights cannot be stacked")
         for other in each:
             if (
                 other.recipe != first.recipe
@@ -39,6 +42,14 @@ class Carried(NamedTuple):
             ):
                 raise ValueError("the matrices of a stack must have the same groups, in the same order")
         return first._replace(blocks=torch.stack([other.blocks for other in each]))
+
+
+def trailing_padding(columns: int, stored_columns: int) -> Tensor | None:
+    """The order of columns that are only padded at their end."""
+    if stored_columns == columns:
+        return None
+    stored = torch.arange(stored_columns)
+    return torch.stack([stored.clamp(max=columns - 1), -(stored >= columns).long()]).int()
 
 
 def stored_positions(order: Tensor, columns: int) -> Tensor:

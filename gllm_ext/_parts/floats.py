@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts import grouped
-from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse
+from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse, trailing_padding
 from gllm_ext._parts.grouped import Grouped
 
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -54,6 +54,13 @@ def split_nvfp4(blocks: Tensor) -> dict[str, Tensor]:
     return {"codes": codes, "scales": scales.masked_fill(scales == 0x7F, 0)}
 
 
+def split_mxfp4(blocks: Tensor) -> dict[str, Tensor]:
+    """Likewise."""
+    scales, paired = blocks.unflatten(-1, (-1, 17)).split([1, 16], -1)
+    codes = streams.pack(torch.cat([paired & 15, paired >> 4], -1).flatten(-2), 4)
+    return {"codes": codes, "scales": scales.flatten(-2).view(torch.float8_e8m0fnu)}
+
+
 def from_mxfp4(_: str, rows: int, columns: int, codes: Tensor, scales: Tensor) -> Carried:
     codes, scales = _fp4_parts(rows, columns, codes, scales, 32, torch.float8_e8m0fnu)
     refuse(scales == 0xFF, "scales")
@@ -77,9 +84,8 @@ def from_nvfp4(
     codes, scales = F.pad(codes, (0, padding // 2)).unflatten(1, (-1, 64)), F.pad(scales, (0, padding // 16))
     factor = streams.as_bytes(global_scale.float().view(1)).expand(*codes.shape[:2], 4)
     blocks = torch.cat([codes, factor, scales.unflatten(1, (-1, 8))], -1).flatten(1)
-    stored = torch.arange(columns + padding)
-    order = torch.stack([stored.clamp(max=columns - 1), -(stored >= columns).long()]).int() if padding else None
-    return Carried(blocks, Recipe("_fp4x128", len(stored), 4, scale_dtype=global_scale.dtype), order)
+    recipe = Recipe("_fp4x128", columns + padding, 4, scale_dtype=global_scale.dtype)
+    return Carried(blocks, recipe, trailing_padding(columns, recipe.columns))
 
 
 def to_nvfp4(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:

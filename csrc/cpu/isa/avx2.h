@@ -61,6 +61,11 @@ inline Floats look_up(const float* table, Words index) {
   return _mm256_blendv_ps(half(0), half(8), as<__m256>(index << 28));
 }
 
+// Each lane picks one of four floats by the low two bits of its index.
+inline Floats pick(const float* four, Words index) {
+  return _mm256_permutevar_ps(as<__m256>(repeat(reinterpret_cast<const int8_t*>(four))), as<__m256i>(index));
+}
+
 // Each lane loads the word at table + index * Stride.
 template <int Stride>
 inline Words gather(const int8_t* table, Words index) {
@@ -82,8 +87,9 @@ struct Dot<true> {
 
   static int32_t seed(int low_half, int high_half) { return high_half * 65536 + (low_half & 0xffff); }
   void start(int32_t seed) { halves = _mm256_set1_epi32(seed); }
-  void add(Words weights, const int8_t* values, int quad) {
-    const Words x = splat(load<uint32_t>(values + 4 * quad));
+  void add(Words weights, const int8_t* values, int quad) { add(weights, splat(load<uint32_t>(values + 4 * quad))); }
+  // With a quad of values for each lane.
+  void add(Words weights, Words x) {
     halves = pinned(_mm256_add_epi16(halves, _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(x))));
   }
   Ints total(Words factors = splat(0x00010001u)) const {

@@ -51,6 +51,10 @@ inline Floats look_up(const float* table, Words index) {
   return as<Floats>(_mm512_permutexvar_ps(as<__m512i>(index), load<__m512>(table)));
 }
 
+inline Floats pick(const float* four, Words index) {
+  return _mm512_permutevar_ps(as<__m512>(repeat(reinterpret_cast<const int8_t*>(four))), as<__m512i>(index));
+}
+
 template <int Stride>
 inline Words gather(const int8_t* table, Words index) {
   return as<Words>(_mm512_i32gather_epi32(as<__m512i>(index), table, Stride));
@@ -66,8 +70,8 @@ struct Dot {
 
   static int32_t seed(int low_half, int high_half) { return low_half + high_half; }
   void start(int32_t seed) { sum = _mm512_set1_epi32(seed); }
-  void add(Words weights, const int8_t* values, int quad) {
-    const Words x = splat(load<uint32_t>(values + 4 * quad));
+  void add(Words weights, const int8_t* values, int quad) { add(weights, splat(load<uint32_t>(values + 4 * quad))); }
+  void add(Words weights, Words x) {
 #ifdef __AVX512VNNI__
     // GCC surrounds the intrinsic with copies of the accumulator.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));

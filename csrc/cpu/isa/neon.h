@@ -49,6 +49,10 @@ inline Floats look_up(const float* table, Words index) {
   return as<Floats>(vqtbl4q_u8(load<uint8x16x4_t>(table), as<uint8x16_t>((index & 15) * 0x04040404 + 0x03020100)));
 }
 
+inline Floats pick(const float* four, Words index) {
+  return as<Floats>(shuffle(load<Words>(four), (index & 3) * 0x04040404 + 0x03020100));
+}
+
 template <int Stride>
 inline Words gather(const int8_t* table, Words index) {
   const auto word = [&](int lane) { return load<uint32_t>(table + size_t{index[lane]} * Stride); };
@@ -74,6 +78,7 @@ struct Dot {
     if (quad % 4 == 2) sum = vdotq_laneq_s32(sum, w, x, 2);
     if (quad % 4 == 3) sum = vdotq_laneq_s32(sum, w, x, 3);
   }
+  void add(Words weights, Words x) { sum = vdotq_s32(sum, as<int8x16_t>(weights), as<int8x16_t>(x)); }
   Ints total() const { return as<Ints>(sum); }
 };
 

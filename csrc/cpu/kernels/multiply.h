@@ -5,6 +5,8 @@
 // so a token's result has the same bits in any batch.
 #pragma once
 
+#include <utility>
+
 #include "cpu/kernels/weights.h"
 
 namespace gllm::cpu::GLLM_ISA {
@@ -195,7 +197,7 @@ struct FloatArithmetic {
 
 template <class Arithmetic, class Weights, int Tokens>
 [[gnu::flatten]] void multiply(const Product& product) {
-  Weights weights(product.weights, product.tile_stride);
+  Weights weights(product.weights);
   const auto* x = static_cast<const typename Arithmetic::Activations*>(product.activations);
   Sums<Tokens, Weights::kVectors> sums(product.sums, product.sums_stride, product.accumulate);
   for (int64_t left = product.steps; left > 0; left -= Weights::kSteps, x += Weights::kSteps * Tokens) {
@@ -203,6 +205,14 @@ template <class Arithmetic, class Weights, int Tokens>
     Arithmetic::add_record(weights, x, sums);
   }
   sums.write_back();
+}
+
+template <class Arithmetic, class Weights, int Tokens>
+constexpr Multipliers multipliers() {
+  static_assert(Tokens <= kMaxTokens && kChunkSteps % Weights::kSteps == 0);
+  return []<int... Index>(std::integer_sequence<int, Index...>) {
+    return Multipliers{Weights::kVectors / kTileVectors, Tokens, {multiply<Arithmetic, Weights, Index + 1>...}};
+  }(std::make_integer_sequence<int, Tokens>());
 }
 
 }  // namespace gllm::cpu::GLLM_ISA

@@ -13,16 +13,9 @@ namespace gllm::cpu::GLLM_ISA {
 extern const AttentionKernels kAttention;
 extern const Quantizers kQuantizers;
 extern const RowKernels kRowKernels;
+extern const SparseKernels kSparseKernels;
 
 namespace {
-
-template <class Arithmetic, class Weights, int Tokens>
-constexpr Multipliers multipliers() {
-  static_assert(Tokens <= kMaxTokens && kChunkSteps % Weights::kSteps == 0);
-  return []<int... Index>(std::integer_sequence<int, Index...>) {
-    return Multipliers{Weights::kVectors / kTileVectors, Tokens, {multiply<Arithmetic, Weights, Index + 1>...}};
-  }(std::make_integer_sequence<int, Tokens>());
-}
 
 // Where decoding is cheap, repeating it for every four tokens beats a panel up to about twelve.
 template <const Layout& L, class Arithmetic, class Panel, int PanelTokens, bool IsCheap>
@@ -32,7 +25,7 @@ constexpr Kernels make_kernels(decltype(Kernels::prepare) prepare) {
           .one_token = multipliers<Arithmetic, PackedStrip<L, IsCheap ? 2 : kStripTiles>, 1>(),
           .few_tokens = multipliers<Arithmetic, PackedStrip<L, kStripTiles>, IsCheap ? 4 : 0>(),
           .max_streamed_tokens = IsCheap ? 12 : 1,
-          .unpack = unpack<L, typename Panel::Step>,
+          .unpack = unpack<PackedStrip<L, kStripTiles>, typename Panel::Step>,
           .panel_step_bytes = sizeof(typename Panel::Step),
           .panel = multipliers<Arithmetic, Panel, PanelTokens>()};
 }
@@ -61,6 +54,7 @@ constexpr Isa make_isa(std::integer_sequence<FormatId, Id...> /*formats*/) noexc
           &kRowKernels,
           &kAttention,
           &kQuantizers,
+          &kSparseKernels,
           finish,
           {exact_kernels<kLayout<Id>>()...},
           {int8_kernels<kLayout<Id>>()...}};

@@ -20,7 +20,7 @@ class PackedStrip {
   static constexpr int kVectors = Tiles * kTileVectors;
   static constexpr int kSteps = L.columns / kStep;
 
-  PackedStrip(const uint8_t* records, int64_t tile_stride) : next_(records), tile_stride_(tile_stride) {}
+  explicit PackedStrip(const StripStart& start) : next_(start.records), tile_stride_(start.tile_stride) {}
 
   // Decodes the record's scales, so that the loop over its steps needs no variable shifts. What the caller never reads
   // is compiled away.
@@ -117,7 +117,7 @@ class Panel {
   static constexpr int kVectors = kPanelVectors;
   static constexpr int kSteps = Steps;
 
-  Panel(const uint8_t* panel, int64_t /*tile_stride*/) : next_(reinterpret_cast<const Step*>(panel)) {}
+  explicit Panel(const StripStart& start) : next_(reinterpret_cast<const Step*>(start.records)) {}
   void next() { next_ += kSteps; }
   void prefetch(int /*step*/, int /*half*/) const {}
 
@@ -144,8 +144,11 @@ struct Int8PanelStep {
       for (int quad = 0; quad < kStepQuads; ++quad) bytes[quad][vector] = strip.bytes(step, quad, vector);
       GLLM_UNROLL
       for (int group = 0; group < F.groups; ++group) {
-        factors[group][vector] =
-            F.splits_scale ? strip.sub_scale(step, group, vector) : as<Words>(strip.scale(step, group, vector));
+        if constexpr (F.splits_scale) {
+          factors[group][vector] = strip.sub_scale(step, group, vector);
+        } else {
+          factors[group][vector] = as<Words>(strip.scale(step, group, vector));
+        }
         if constexpr (F.has_offset) factors[kOffsets + group][vector] = as<Words>(strip.offset(step, group, vector));
       }
       if constexpr (F.splits_scale) factors[kBlockScale][vector] = as<Words>(strip.block_scale(vector));
@@ -187,11 +190,9 @@ struct FloatPanel : Panel<FloatPanelStep, 1> {
   Floats weight(int step, int column, int vector) const { return at(step).weights[column][vector]; }
 };
 
-template <const Layout& L, class Step>
-[[gnu::flatten]] void unpack(const uint8_t* __restrict records, int64_t tile_stride, int64_t steps,
-                             uint8_t* __restrict panel) {
-  using Strip = PackedStrip<L, kStripTiles>;
-  Strip strip(records, tile_stride);
+template <class Strip, class Step>
+[[gnu::flatten]] void unpack(const StripStart& start, int64_t steps, uint8_t* __restrict panel) {
+  Strip strip(start);
   auto* out = reinterpret_cast<Step*>(panel);
   for (; steps > 0; steps -= Strip::kSteps) {
     strip.next();

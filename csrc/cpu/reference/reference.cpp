@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "cpu/repack.h"
+#include "cpu/sparse/positions.h"
 #include "cpu/threads.h"
 #include "gllm/block.h"
 
@@ -17,13 +18,20 @@ constexpr int kInt8Run = 32;
 
 // Calls visit(first column, weights, count) along one row.
 template <class Visit>
-void for_each_piece_of_row(const PackedMatrix& matrix, int64_t row, Visit visit) {
+void for_each_piece_of_row(const PackedMatrix& matrix, const uint8_t* positions, int64_t row, Visit visit) {
   uint8_t blocks[kPiece * sizeof(float)];
   float weights[kPiece];
   for (int64_t first = 0; first < matrix.columns; first += kPiece) {
     const int64_t count = std::min<int64_t>(kPiece, matrix.columns - first);
-    unpack_row(matrix, row, first, count, blocks);
-    decode(matrix.format, blocks, count, weights);
+    if (positions == nullptr) {
+      unpack_row(matrix, row, first, count, blocks);
+      decode(matrix.format, blocks, count, weights);
+    } else {
+      float kept[kPiece / 2];
+      unpack_row({matrix.data, matrix.format, matrix.rows, matrix.columns / 2}, row, first / 2, count / 2, blocks);
+      decode(matrix.format, blocks, count / 2, kept);
+      RowPositions(positions, row, matrix.columns).spread(kept, first, count, weights);
+    }
     visit(first, weights, count);
   }
 }
@@ -85,16 +93,17 @@ void decode(FormatId format, const uint8_t* blocks, int64_t count, float* weight
   kDecoders[format](blocks, count, weights);
 }
 
-void decode_rows(const PackedMatrix& matrix, const int64_t* indices, int64_t count, void* out, Real type, int threads) {
+void decode_rows(const PackedMatrix& matrix, const int64_t* indices, int64_t count, void* out, Real type, int threads,
+                 const uint8_t* positions) {
   parallel_for(count, threads_for(count * matrix.columns, threads), [&](int64_t i) {
     const int64_t row = indices != nullptr ? indices[i] : i;
-    for_each_piece_of_row(matrix, row, [&](int64_t first, const float* weights, int64_t size) {
+    for_each_piece_of_row(matrix, positions, row, [&](int64_t first, const float* weights, int64_t size) {
       for (int64_t k = 0; k < size; ++k) store_real(out, type, i * matrix.columns + first + k, weights[k]);
     });
   });
 }
 
-void linear(const Linear& call, int threads) {
+void linear(const Linear& call, int threads, const uint8_t* positions) {
   const PackedMatrix& weight = call.weight;
   const auto dot = call.precision == Precision::int8 ? dot_int8 : dot_exact;
   parallel_for(weight.rows, threads_for(call.tokens * weight.rows * weight.columns, threads), [&](int64_t row) {
@@ -102,7 +111,7 @@ void linear(const Linear& call, int threads) {
     for (int64_t token = 0; token < call.tokens; token += kTokenBatch) {
       const int64_t tokens = std::min<int64_t>(kTokenBatch, call.tokens - token);
       double sums[kTokenBatch] = {};
-      for_each_piece_of_row(weight, row, [&](int64_t first, const float* weights, int64_t count) {
+      for_each_piece_of_row(weight, positions, row, [&](int64_t first, const float* weights, int64_t count) {
         for (int64_t t = 0; t < tokens; ++t) sums[t] += dot(call, (token + t) * weight.columns + first, weights, count);
       });
       for (int64_t t = 0; t < tokens; ++t) {

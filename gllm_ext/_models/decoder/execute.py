@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gllm_ext import _native, nn, ops
 from gllm_ext._backends import backend_of, cpu
-from gllm_ext._formats import LAYOUTS
+from gllm_ext._formats import LAYOUTS, SPARSE_SUFFIX
 from gllm_ext._models.decoder.block import Block, Inputs, Parts
 from gllm_ext._models.decoder.cache import Room, growable_layer
 from gllm_ext._tensor import QuantizedTensor
@@ -69,7 +69,8 @@ def _cache_dtype(projection: Any, x: Tensor) -> torch.dtype:
     """16 bits halve the time that a long context takes to read, and cost nothing beside activations rounded to 8."""
     if x.dtype != torch.float32 or backend_of(x) is not cpu or type(projection) is not nn.Linear:
         return x.dtype
-    is_float = getattr(projection._parameters.get("weight"), "format", "f32") in _FLOAT_FORMATS
+    format = getattr(projection._parameters.get("weight"), "format", "f32")
+    is_float = format.removesuffix(SPARSE_SUFFIX) in _FLOAT_FORMATS
     is_exact = projection.precision == "exact" or (projection.precision == "auto" and is_float)
     return x.dtype if is_exact else torch.float16
 

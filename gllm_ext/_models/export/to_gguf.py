@@ -22,8 +22,9 @@ from gllm_ext._models.export.contents import Contents, Weight
 from gllm_ext._models.export.gguf_settings import architecture_name, head_size, settings_of
 from gllm_ext._models.export.gguf_vocabulary import vocabulary_of
 from gllm_ext._models.from_gguf import tensor_name
+from gllm_ext._options import DTYPE_OF_FORMAT
 from gllm_ext._tensor import QuantizedTensor
-from gllm_ext._weights import DTYPE_OF_FORMAT, floats_of
+from gllm_ext._weights import floats_of
 
 _EMBEDDING, _OUTPUT, _ROUTER = "model.embed_tokens.weight", "lm_head.weight", ".mlp.gate.weight"
 # These describe the source file, not the model.

@@ -18,6 +18,7 @@
 #undef _mm512_reduce_max_epi32
 #undef _mm512_i32gather_epi32
 #undef _mm512_fmadd_ps
+#undef _mm512_permutevar_ps
 
 namespace simulated {
 
@@ -62,6 +63,11 @@ inline __m512i _mm512_i32gather_epi32(__m512i index, const void* table, int stri
 [[gnu::noinline]] inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int lane = 0; lane < 16; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;
+}
+
+[[gnu::noinline]] inline __m512 _mm512_permutevar_ps(__m512 from, __m512i index) {
+  int lane = 0;
+  return simulated::map<__m512, float, uint32_t>(index, [&](uint32_t pick) { return from[lane++ / 4 * 4 + pick % 4]; });
 }
 
 inline int _mm512_reduce_max_epi32(__m512i x) {

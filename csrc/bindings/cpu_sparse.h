@@ -1,0 +1,10 @@
+// 2:4 weights in the CPU's module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace gllm::bindings {
+
+void define_cpu_sparse(pybind11::module_& module);
+
+}  // namespace gllm::bindings

@@ -1,0 +1,29 @@
+// What an ISA has for 2:4 weights.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "cpu/isa.h"
+
+namespace gllm::cpu {
+
+constexpr bool can_be_kept(FormatId format) {
+  constexpr std::array<std::string_view, 7> kNames = {"f32",       "f16",   "bf16",    "_e4m3x128",
+                                                      "_e5m2x128", "mxfp4", "_fp4x128"};
+  return std::ranges::find(kNames, kFormats[format].name) != kNames.end();
+}
+
+// By the format of the kept values. Their `unpack` fills the panels of the dense format `panel_format`, and many tokens
+// take that format's `prepare` and `panel`.
+struct SparseKernels {
+  struct OfFormat {
+    Kernels kernels;
+    FormatId panel_format;
+  };
+  OfFormat exact[kFormatCount];
+  OfFormat int8[kFormatCount];
+};
+
+}  // namespace gllm::cpu

@@ -1,0 +1,129 @@
+"""Products with 2:4 weights on the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gllm_ext
+from gllm_ext import _native
+from gllm_ext._formats import kept_layout
+from support.products import ACTIVATIONS, TOLERANCES
+from support.sparse import KEPT_FORMATS, PATTERNS, random_sparse_weight
+
+formats = pytest.mark.parametrize("format", KEPT_FORMATS)
+precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
+
+
+def rounded_to_int8(x):
+    runs = F.pad(x.float(), (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    scale = runs.abs().amax(-1, keepdim=True) / 127
+    return ((runs / scale).round().double() * scale).flatten(-2)[..., : x.shape[-1]]
+
+
+def check(x, weight, floats, bias=None, activation=None, precision="exact"):
+    actual = gllm_ext.linear(x, weight, bias, activation=activation, precision=precision)
+    seen = rounded_to_int8(x) if precision == "int8" else x.double()
+    floats, bias = floats.double(), torch.zeros(len(floats)).double() if bias is None else bias.double()
+    expected = ACTIVATIONS[activation](seen @ floats.T + bias)
+    size = (seen.square() @ floats.square().T + bias.square()).sqrt()
+    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
+    assert ((actual - expected).abs() <= TOLERANCES[x.dtype] * size).all()
+
+
+@formats
+@precisions
+def test_every_kernels_token_count(isa, format, precision):
+    weight, floats = random_sparse_weight(format, 83, 712)
+    for tokens in [*range(20), 67]:
+        check(torch.randn(tokens, 712), weight, floats, precision=precision)
+
+
+@formats
+@precisions
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_each_of_the_six_patterns(isa, format, precision, pattern):
+    weight, floats = random_sparse_weight(format, 17, 256, [pattern])
+    assert (floats.view(17, -1, 4) != 0).any(0).any(0).nonzero().flatten().tolist() == list(pattern)
+    for tokens in 1, 3, 40:
+        check(torch.randn(tokens, 256), weight, floats, precision=precision)
+
+
+@formats
+@precisions
+def test_awkward_sizes(isa, format, precision):
+    for rows, columns in (1, 1), (2, 7), (16, 24), (33, 32), (15, 97), (49, 264), (5, 2050):
+        weight, floats = random_sparse_weight(format, rows, columns)
+        for tokens in 1, 5, 21:
+            check(torch.randn(tokens, columns), weight, floats, precision=precision)
+
+
+@formats
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+def test_types_biases_and_activations(isa, format, dtype):
+    weight, floats = random_sparse_weight(format, 35, 320)
+    for tokens, activation in zip([1, 2, 7, 30, 600], ACTIVATIONS, strict=True):
+        check(torch.randn(320, tokens).to(dtype).T, weight, floats, torch.randn(35).to(dtype), activation)
+
+
+@formats
+@precisions
+def test_a_token_has_one_result_in_any_batch_and_on_any_threads(isa, threads, format, precision):
+    weight, _ = random_sparse_weight(format, 200, 768)
+    x = torch.randn(40, 768)
+    x[39] = torch.nan
+    threads(3)
+    whole = gllm_ext.linear(x, weight, precision=precision)
+    assert whole[39].isnan().all()
+    threads(1)
+    for tokens in 1, 4, 9:
+        assert torch.equal(gllm_ext.linear(x[:tokens], weight, precision=precision), whole[:tokens])
+
+
+@formats
+def test_auto_is_that_of_the_kept_format(format):
+    weight, x = random_sparse_weight(format, 9, 256)[0], torch.randn(2, 256)
+    expected = gllm_ext.linear(x, weight, precision="int8" if format.endswith("fp4") else "exact")
+    assert torch.equal(F.linear(x, weight), expected)
+
+
+@formats
+def test_gradients(format):
+    weight, floats = random_sparse_weight(format, 21, 70)
+    x, grad = torch.randn(3, 70, requires_grad=True), torch.randn(3, 21)
+    F.linear(x, weight).backward(grad)
+    torch.testing.assert_close(x.grad, grad @ floats)
+
+
+@formats
+@precisions
+def test_any_position_bits_stay_within_their_group(isa, format, precision):
+    weight, _ = random_sparse_weight(format, 19, 256)
+    weight._packed[-_native.position_bytes(19, 256) :].random_(256)
+    assert weight.dequantize().isfinite().all()
+    for tokens in 1, 3, 40:
+        assert gllm_ext.linear(torch.randn(tokens, 256), weight, precision=precision).isfinite().all()
+
+
+def test_the_native_module_checks_sizes():
+    weight = random_sparse_weight("mxfp4", 19, 128)[0]
+    packed, kept, x, out = weight._packed, kept_layout(weight._layout), torch.zeros(128), torch.zeros(19)
+    positions, nibbles = packed[-_native.position_bytes(19, 128) :], torch.zeros(19, 16, dtype=torch.uint8)
+    for arguments, message in [
+        ((x, packed[:-1], kept, 19, 128), "packed has"),
+        ((x, packed, kept, 33, 128), "packed has"),
+        ((x, packed, kept, -1, 128), "impossible size"),
+        ((x, packed, kept, 19, 124), "multiple of 8"),
+        ((x, packed, kept, 19, 96), "multiple of 32"),
+        ((x, packed, "q4_0", 19, 128), "cannot keep its values"),
+        ((x[:-1], packed, kept, 19, 128), "x has"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            _native.sparse_linear(*arguments, None, None, "exact", out, 1)
+    for call, message in [
+        (lambda: _native.pack_positions(nibbles[1:], positions, 19, 128, 1), "nibbles has"),
+        (lambda: _native.unpack_positions(positions[1:], 19, 128, nibbles, 1), "packed has"),
+        (lambda: _native.decode_sparse_rows(packed, kept, 19, 128, None, x, 1), "out has"),
+        (lambda: torch.ops.gllm_ext.unpack(packed[1:], weight._layout, 19, 128), "packed is"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
