@@ -12,7 +12,7 @@ class TokenRounder {
  public:
   // `x` is a matrix with rows of `columns`. Precision::exact only widens the values.
   TokenRounder(const void* x, Real type, int64_t token, int64_t columns, Precision precision, int run);
-  TokenRounder(const Linear& call, int64_t token);
+  TokenRounder(const Linear& call, bool is_sparse, int64_t token);
 
   // The piece must begin a run, and end one or the token.
   void round(int64_t first, int64_t count, float* values) const;
@@ -25,7 +25,7 @@ class TokenRounder {
   float token_scale_ = 1;
 };
 
-int run_length(const Linear& call);
+int run_length(const Linear& call, bool is_sparse);
 
 inline constexpr int kLongestRun = 256;
 

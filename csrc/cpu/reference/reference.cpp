@@ -7,6 +7,7 @@
 
 #include "cpu/repack.h"
 #include "cpu/rounding.h"
+#include "cpu/sparse/positions.h"
 #include "cpu/threads.h"
 #include "gllm/block.h"
 
@@ -18,13 +19,20 @@ constexpr int kTokenBatch = 16;
 
 // Calls visit(first column, weights, count) along one row.
 template <class Visit>
-void for_each_piece_of_row(const PackedMatrix& matrix, int64_t row, Visit visit) {
+void for_each_piece_of_row(const PackedMatrix& matrix, const uint8_t* positions, int64_t row, Visit visit) {
   uint8_t blocks[kPiece * sizeof(float)];
   float weights[kPiece];
   for (int64_t first = 0; first < matrix.columns; first += kPiece) {
     const int64_t count = std::min<int64_t>(kPiece, matrix.columns - first);
-    unpack_row(matrix, row, first, count, blocks);
-    decode(matrix.format, blocks, count, weights);
+    if (positions == nullptr) {
+      unpack_row(matrix, row, first, count, blocks);
+      decode(matrix.format, blocks, count, weights);
+    } else {
+      float kept[kPiece / 2];
+      unpack_row({matrix.data, matrix.format, matrix.rows, matrix.columns / 2}, row, first / 2, count / 2, blocks);
+      decode(matrix.format, blocks, count / 2, kept);
+      RowPositions(positions, row, matrix.columns).spread(kept, first, count, weights);
+    }
     visit(first, weights, count);
   }
 }
@@ -66,25 +74,28 @@ void decode(FormatId format, const uint8_t* blocks, int64_t count, float* weight
   kDecoders[format](blocks, count, weights);
 }
 
-void decode_rows(const PackedMatrix& matrix, const int64_t* indices, int64_t count, void* out, Real type, int threads) {
+void decode_rows(const PackedMatrix& matrix, const int64_t* indices, int64_t count, void* out, Real type, int threads,
+                 const uint8_t* positions) {
   parallel_for(count, threads_for(count * matrix.columns, threads), [&](int64_t i) {
     const int64_t row = indices != nullptr ? indices[i] : i;
-    for_each_piece_of_row(matrix, row, [&](int64_t first, const float* weights, int64_t size) {
+    for_each_piece_of_row(matrix, positions, row, [&](int64_t first, const float* weights, int64_t size) {
       for (int64_t k = 0; k < size; ++k) store_real(out, type, i * matrix.columns + first + k, weights[k]);
     });
   });
 }
 
-void linear(const Linear& call, int threads) {
+void linear(const Linear& call, int threads, const uint8_t* positions) {
   const PackedMatrix& weight = call.weight;
   std::vector<float> x(std::min<int64_t>(kTokenBatch, call.tokens) * weight.columns);
   for (int64_t token = 0; token < call.tokens; token += kTokenBatch) {
     const int64_t tokens = std::min<int64_t>(kTokenBatch, call.tokens - token);
-    for (int64_t t = 0; t < tokens; ++t) TokenRounder(call, token + t).round(0, weight.columns, &x[t * weight.columns]);
+    for (int64_t t = 0; t < tokens; ++t) {
+      TokenRounder(call, positions != nullptr, token + t).round(0, weight.columns, &x[t * weight.columns]);
+    }
     parallel_for(weight.rows, threads_for(tokens * weight.rows * weight.columns, threads), [&](int64_t row) {
       const double bias = call.bias != nullptr ? load_real(call.bias, call.bias_type, row) : 0;
       double sums[kTokenBatch] = {};
-      for_each_piece_of_row(weight, row, [&](int64_t first, const float* weights, int64_t count) {
+      for_each_piece_of_row(weight, positions, row, [&](int64_t first, const float* weights, int64_t count) {
         for (int64_t t = 0; t < tokens; ++t) sums[t] += dot(&x[t * weight.columns + first], weights, count);
       });
       for (int64_t t = 0; t < tokens; ++t) {
