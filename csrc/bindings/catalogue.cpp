@@ -20,8 +20,8 @@ Real find_type(Name name) {
   return type;
 }
 
-std::vector<cuda::Tiling> gemm_tilings(Name family, Name format, Name type) {
-  return cuda::tilings(find_family(family), find_format(format), find_type(type));
+std::vector<cuda::Tiling> gemm_tilings(Name family, Name format, Name input, bool is_sparse) {
+  return cuda::tilings(find_family(family), {find_format(format), find_input(input), is_sparse});
 }
 
 // Rows, threads, registers and shared bytes of a block.
@@ -49,6 +49,12 @@ double decoding_instructions(Name name) {
   return values + (encoding.has(Field::sub_scale) ? 0.4 : 0.1) * (encoding.group() < cuda::kSpan ? 2 : 1);
 }
 
+// The same for each product of a weight and a token.
+double promotion_instructions(cuda::Mode mode) {
+  if (!mode.is_promoted()) return 0;
+  return (2.25 + (mode.is_integer() ? 1 : 0) + (mode.has_offsets() ? 1 : 0)) / mode.run();
+}
+
 }  // namespace
 
 cuda::Family find_family(Name name) {
@@ -56,6 +62,13 @@ cuda::Family find_family(Name name) {
     if (name == cuda::kFamilyNames[family]) return static_cast<cuda::Family>(family);
   }
   throw py::value_error("unknown family " + quoted(name));
+}
+
+cuda::Input find_input(Name name) {
+  for (int input = 0; input < cuda::kInputCount; ++input) {
+    if (name == cuda::kInputNames[input]) return static_cast<cuda::Input>(input);
+  }
+  throw py::value_error("no tensor core takes " + quoted(name));
 }
 
 void define_catalogue(py::module_& module) {
@@ -66,10 +79,13 @@ void define_catalogue(py::module_& module) {
       .def_readonly("threads", &Tiling::threads)
       .def_readonly("registers", &Tiling::registers)
       .def_readonly("stages", &Tiling::stages)
-      .def_readonly("shared_bytes", &Tiling::shared_bytes);
+      .def_readonly("shared_bytes", &Tiling::shared_bytes)
+      .def_property_readonly("slice_columns", [](const Tiling& tiling) { return tiling.mode.slice_columns(); })
+      .def_property_readonly("slice_bytes", [](const Tiling& tiling) { return tiling.mode.slice_bytes(); })
+      .def_property_readonly("promotion_instructions",
+                             [](const Tiling& tiling) { return promotion_instructions(tiling.mode); });
   module.attr("MAX_GEMV_TOKENS") = cuda::kMaxGemvTokens;
   module.attr("RECORD_COLUMNS") = cuda::kRecordColumns;
-  module.attr("SLICE_BYTES") = cuda::kSliceBytes;
   module.attr("TOKEN_MULTIPLE") = cuda::kTokenMultiple;
   module.def("gemm_tilings", gemm_tilings);
   module.def("gemv_shape", gemv_shape);

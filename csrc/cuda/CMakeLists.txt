@@ -36,7 +36,7 @@ endfunction()
 add_library(gllm_cuda STATIC
   attention/attention.cpp attention/decode.cu attention/prompt.cu
   gemv.cu dequantize.cu dense.cu lookup.cu repack.cu launch.cpp tensor_map.cpp
-  gemm/activations.cu gemm/gemm.cpp gemm/passes.cu positions.cu
+  gemm/activations.cu gemm/gemm.cpp gemm/passes.cu spread.cu
   rows/elementwise.cu rows/reductions.cu)
 gllm_compile_for(gllm_cuda "${all_targets}")
 list(JOIN family_targets "\",\"" quoted_targets)
@@ -70,7 +70,9 @@ pybind11_add_module(_native_cuda NO_EXTRAS
   ../bindings/cuda_calls.cpp
   ../bindings/cuda_errors.cpp
   ../bindings/cuda_module.cpp
-  ../bindings/cuda_rows.cpp)
+  ../bindings/cuda_products.cpp
+  ../bindings/cuda_rows.cpp
+  ../bindings/cuda_weights.cpp)
 target_link_libraries(_native_cuda PRIVATE gllm_cuda gllm_bindings)
 gllm_compile_as_one(_native_cuda)
 # The runtime is torch's if that has the same major version, and otherwise the toolkit's.

@@ -23,7 +23,8 @@ struct Span {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kSpan; ++i) largest[i / kHalfSpan] = max(largest[i / kHalfSpan], __float_as_uint(fabsf((*this)[i])));
+    for (int i = 0; i < kSpan; ++i)
+      largest[i / kHalfSpan] = max(largest[i / kHalfSpan], __float_as_uint(fabsf((*this)[i])));
   }
 
   __device__ float operator[](int i) const { return values[i / kRun][i % kRun]; }
@@ -33,7 +34,8 @@ struct Span {
 template <class T, class Combine>
 __device__ inline T across(uint32_t columns, T value, Combine combine) {
 #pragma unroll 1
-  for (uint32_t lanes = 1; lanes * kSpan < columns; lanes *= 2) value = combine(value, __shfl_xor_sync(~0u, value, lanes));
+  for (uint32_t lanes = 1; lanes * kSpan < columns; lanes *= 2)
+    value = combine(value, __shfl_xor_sync(~0u, value, lanes));
   return value;
 }
 
@@ -68,22 +70,25 @@ __device__ inline void for_each_span(const Activations& from, uint32_t columns, 
     RunScale scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      scales[half] = run_scale(from.precision, __uint_as_float(from.run < kSpan ? span.largest[half] : of_run), of_token);
+      scales[half] =
+          run_scale(from.precision, __uint_as_float(from.run < kSpan ? span.largest[half] : of_run), of_token);
     }
     visit(index, span, scales);
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1) round_kernel(const Activations from, const Grid grid, void* out, Real type) {
+__global__ void __launch_bounds__(kThreads, 1)
+    round_kernel(const Activations from, const Grid grid, void* out, Real type) {
   const float of_token = scale_of_token(from);
-  for_each_span(from, from.columns, of_token, [&](uint32_t index, const Span& span, const RunScale (&scales)[2]) {
+  for_each_span(from, from.columns, of_token, [&](uint32_t index, const Span& span, const RunScale(&scales)[2]) {
 #pragma unroll
     for (int run = 0; run < kSpanRuns; ++run) {
       const RunScale& scale = scales[run * kRun / kHalfSpan];
       const uint32_t column = index * kSpan + run * kRun;
       float values[kRun];
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) values[i] = grid.nearest(scale.in_units(span.values[run][i])) * scale.value * of_token;
+      for (int i = 0; i < kRun; ++i)
+        values[i] = grid.nearest(scale.in_units(span.values[run][i])) * scale.value * of_token;
       if (column < from.columns) store_reals(out, type, int64_t{blockIdx.x} * from.columns + column, values);
     }
   });
@@ -103,7 +108,8 @@ template <Order O, int Bits>
 __device__ inline void store_in_order(const uint32_t (&codes)[kSpan], uint8_t* all, uint64_t span) {
   uint32_t words[Bits] = {};
 #pragma unroll
-  for (int place = 0; place < kSpan; ++place) words[place * Bits / 32] |= codes[column_at(O, place)] << place * Bits % 32;
+  for (int place = 0; place < kSpan; ++place)
+    words[place * Bits / 32] |= codes[column_at(O, place)] << place * Bits % 32;
 #pragma unroll
   for (int i = 0; i < Bits; i += 4) {
     reinterpret_cast<uint4*>(all)[(span * Bits + i) / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
@@ -122,8 +128,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   };
 
   const float of_token = scale_of_token(from);
-  if (threadIdx.x == 0) to.token_scales[blockIdx.x] = to.weight_scale != nullptr ? of_token * *to.weight_scale : of_token;
-  for_each_span(from, to.columns, of_token, [&](uint32_t index, const Span& span, const RunScale (&scales)[2]) {
+  if (threadIdx.x == 0)
+    to.token_scales[blockIdx.x] = to.weight_scale != nullptr ? of_token * *to.weight_scale : of_token;
+  for_each_span(from, to.columns, of_token, [&](uint32_t index, const Span& span, const RunScale(&scales)[2]) {
     uint32_t codes[kSpan];
     float sum = 0;
 #pragma unroll
@@ -166,7 +173,8 @@ void round_activations(const Activations& from, void* out, Real type, const Queu
 }
 
 // The tokens that fill up the last tile get factors too.
-void encode_activations(const Activations& from, const Tiling& tiling, const EncodedActivations& to, const Queue& queue) {
+void encode_activations(const Activations& from, const Tiling& tiling, const EncodedActivations& to,
+                        const Queue& queue) {
   const Mode& mode = tiling.mode;
   const int span_scales = mode.is_block_scaled() ? mode.factor_bytes() * kSpan / mode.slice_columns() : 0;
   const Shape shape = {.grid = grid_of(from.precision),

@@ -31,6 +31,7 @@ struct EncodedActivations {
 };
 
 void round_activations(const Activations& from, void* out, Real type, const Queue& queue);
-void encode_activations(const Activations& from, const Tiling& tiling, const EncodedActivations& to, const Queue& queue);
+void encode_activations(const Activations& from, const Tiling& tiling, const EncodedActivations& to,
+                        const Queue& queue);
 
 }  // namespace gllm::cuda

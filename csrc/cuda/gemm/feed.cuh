@@ -23,7 +23,7 @@ __device__ inline ptx::Shared factors_of(ptx::Shared slice) {
 template <Tiling T>
 class SliceSource {
   static constexpr int kSliceBytes = T.mode.slice_bytes(), kFactorBytes = T.factor_bytes();
-  static constexpr int kRowThreads = kSliceBytes / kVectorBytes, kTurns = ceil_div(T.tokens* kRowThreads, T.threads);
+  static constexpr int kRowThreads = kSliceBytes / kVectorBytes, kTurns = ceil_div(T.tokens * kRowThreads, T.threads);
   static_assert(kFactorBytes <= T.threads * kVectorBytes);
 
  public:

@@ -99,12 +99,16 @@ const float* global_scale(const PackedMatrix& weight, Mode mode) {
 }
 
 // Leaves the problem with x as the tensor cores take it.
-void convert_activations(Problem& problem, const Tiling& tiling, const Workspace& places, float* workspace, const Queue& queue) {
+void convert_activations(Problem& problem, const Tiling& tiling, const Workspace& places, float* workspace,
+                         const Queue& queue) {
   const Mode& mode = tiling.mode;
   const Linear& call = problem.call;
   if (mode.is_narrow()) {
-    const Activations from = {call.x, call.type, static_cast<uint32_t>(call.tokens),
-                              static_cast<uint32_t>(x_pitch(call.weight, mode.is_sparse)), mode.precision(),
+    const Activations from = {call.x,
+                              call.type,
+                              static_cast<uint32_t>(call.tokens),
+                              static_cast<uint32_t>(x_pitch(call.weight, mode.is_sparse)),
+                              mode.precision(),
                               static_cast<uint32_t>(mode.run())};
     const EncodedActivations to = {reinterpret_cast<uint8_t*>(workspace),
                                    reinterpret_cast<uint8_t*>(workspace + places.factors),
@@ -124,8 +128,7 @@ void convert_activations(Problem& problem, const Tiling& tiling, const Workspace
 TensorMaps map_operands(const Problem& problem) {
   const Linear& call = problem.call;
   TensorMaps maps{};
-  maps.x =
-      map_rows(call.x, call.tokens, problem.x_row_bytes, problem.tile_tokens / problem.cluster);
+  maps.x = map_rows(call.x, call.tokens, problem.x_row_bytes, problem.tile_tokens / problem.cluster);
   if (is_dense(call.weight.format)) {
     const int64_t rows = int64_t{problem.routing.matrices - 1} * problem.tiles * kTileRows + call.weight.rows;
     maps.dense_weight = map_rows(call.weight.data, rows, row_bytes(call.weight.format, problem.pitch), kTileRows);
@@ -137,9 +140,7 @@ TensorMaps map_operands(const Problem& problem) {
 
 std::string_view gemm_targets(Family family) { return kTargets[static_cast<int>(family)]; }
 
-int64_t gemm_workspace(const Linear& call, const GemmPlan& plan) {
-  return Workspace(describe(call, plan), plan).end;
-}
+int64_t gemm_workspace(const Linear& call, const GemmPlan& plan) { return Workspace(describe(call, plan), plan).end; }
 
 void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Queue& queue) {
   const Tiling& tiling = plan.tiling;

@@ -125,8 +125,9 @@ __global__ void __maxnreg__((kTiling<Id, In, IsSparse, TileTokens>.registers))
 
 template <>
 const void* find_gemm_kernel<kFamily, kShard>(const Tiling& tiling) {
-  return kernel_among_instances(
-      tiling, [&]<Mode M, int TileTokens>() { return mma_kernel<kFamily, M.format, M.input, M.is_sparse, TileTokens>; });
+  return kernel_among_instances(tiling, [&]<Mode M, int TileTokens>() {
+    return mma_kernel<kFamily, M.format, M.input, M.is_sparse, TileTokens>;
+  });
 }
 
 }  // namespace gllm::cuda

@@ -52,7 +52,9 @@ struct Mode {
   constexpr bool is_block_scaled() const { return input >= Input::mxfp8; }
 
   // Of a wide input, and of a narrow one.
-  constexpr Real type() const { return input == Input::f16 ? Real::f16 : input == Input::bf16 ? Real::bf16 : Real::f32; }
+  constexpr Real type() const {
+    return input == Input::f16 ? Real::f16 : input == Input::bf16 ? Real::bf16 : Real::f32;
+  }
   constexpr Precision precision() const {
     static_assert(static_cast<int>(Input::nvfp4) - static_cast<int>(Input::tf32) == static_cast<int>(Precision::nvfp4));
     return static_cast<Precision>(static_cast<int>(input) - static_cast<int>(Input::tf32));

@@ -27,7 +27,8 @@ class NarrowValues {
     if constexpr (M.is_promoted()) {
       static_for<M.slice_runs()>([&]<int I>() { operands.runs[I] = row_factors<Slice * M.slice_runs() + I>(); });
     } else {
-      static_for<M.step_scales()>([&]<int I>() { operands.block_scales[I] = scale_word<Slice * M.step_scales() + I>(); });
+      static_for<M.step_scales()>(
+          [&]<int I>() { operands.block_scales[I] = scale_word<Slice * M.step_scales() + I>(); });
     }
     return operands;
   }
@@ -135,7 +136,8 @@ class ByteValues {
   __device__ ByteValues(ptx::Shared panel, uint32_t lane) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      ptx::load_matrices(panel + dense_panel_offset(lane % 16, step * kStepBytes + lane / 16 * kVectorBytes), steps_[step]);
+      ptx::load_matrices(panel + dense_panel_offset(lane % 16, step * kStepBytes + lane / 16 * kVectorBytes),
+                         steps_[step]);
     }
   }
 

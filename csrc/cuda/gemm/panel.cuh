@@ -1,6 +1,6 @@
 // A warp's panel of weights. It is taken from shared memory all at once, which frees its stage, and is then decoded a
-// slice at a time into the A operands of four MMAs. A sparse MMA takes the kept half of a 2:4 weight just as a dense one
-// would, so only the positions are new to it.
+// slice at a time into the A operands of four MMAs. A sparse MMA takes the kept half of a 2:4 weight just as a dense
+// one would, so only the positions are new to it.
 #pragma once
 
 #include <cstdint>
@@ -57,7 +57,8 @@ class Positions {
 
 template <Mode M>
 struct Panel {
-  using Wide = std::conditional_t<is_dense(M.format), DenseValues<M.format, M.type()>, PackedValues<M.format, M.type()>>;
+  using Wide =
+      std::conditional_t<is_dense(M.format), DenseValues<M.format, M.type()>, PackedValues<M.format, M.type()>>;
   using Narrow = std::conditional_t<is_dense(M.format), ByteValues, NarrowValues<M>>;
 
   std::conditional_t<M.is_narrow(), Narrow, Wide> values;

@@ -40,7 +40,8 @@ struct Rings {
     return sync::shared_address(side_stages) + at.stage * kFactorBytes;
   }
   __device__ ptx::Shared positions(WeightCursor at, uint32_t tile) const {
-    return sync::shared_address(side_stages) + T.stages * kFactorBytes + (at.stage * kDecodingWarps + tile) * kPositionBytes;
+    return sync::shared_address(side_stages) + T.stages * kFactorBytes +
+           (at.stage * kDecodingWarps + tile) * kPositionBytes;
   }
 
   // What to add to the descriptor of a slice, for one step from some token on.
@@ -112,7 +113,8 @@ struct Rings {
             ptx::copy_bytes(to, problem.call.weight.data + record * kPanelBytes, kPanelBytes, barrier);
           }
           if constexpr (M.is_sparse) {
-            const uint8_t* from = job.positions<M>(problem, row / kTileRows) + (panel - job.first_panel) * kPositionBytes;
+            const uint8_t* from =
+                job.positions<M>(problem, row / kTileRows) + (panel - job.first_panel) * kPositionBytes;
             ptx::copy_bytes(positions(at, tile), from, kPositionBytes, barrier);
           }
         }

@@ -46,7 +46,9 @@ struct Block {
   ptx::Tensor tensor_memory;
 
   __device__ static uint32_t sum_column(SumCursor at) { return at.stage * T.tokens; }
-  __device__ static uint32_t stage_column(SliceCursor at) { return kSumStages * T.tokens + at.stage * stage_columns(M); }
+  __device__ static uint32_t stage_column(SliceCursor at) {
+    return kSumStages * T.tokens + at.stage * stage_columns(M);
+  }
   __device__ ptx::Shared row_scales(SliceCursor at) const {
     return sync::shared_address(row_scale_stages) + at.stage * kScaleWords * kScaleWordBytes;
   }
@@ -151,7 +153,8 @@ struct Block {
       const ptx::TensorExtras extras = {stage + kPositions + step * (M.is_narrow() ? 2 : 1), stage + kRowScales + word,
                                         stage + kTokenScales + word, byte % 4};
       ptx::tcgen05_mma<M.instruction()>(base + sum_column(tile), stage + step * kStepBytes / 4,
-                                        b + rings.descriptor_offset(step), problem.tile_tokens, adds || step > 0, extras);
+                                        b + rings.descriptor_offset(step), problem.tile_tokens, adds || step > 0,
+                                        extras);
     }
   }
 

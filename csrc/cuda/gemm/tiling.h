@@ -80,7 +80,7 @@ struct Tiling {
   int shared_bytes = 0;
 
   constexpr int warp_tiles() const { return rows / kTileRows / kDecodingWarps; }
-  constexpr int factor_bytes() const { return tokens * mode.factor_bytes(); }        // of a stage
+  constexpr int factor_bytes() const { return tokens * mode.factor_bytes(); }       // of a stage
   constexpr int padded_pitch() const { return mode.slice_bytes() + kVectorBytes; }  // which parts the banks without TMA
   constexpr int staging_pitch() const { return rows + 4; }  // in floats; the padding gives each lane its own bank
   constexpr int staging_bytes() const { return staged_tokens * staging_pitch() * 4; }
@@ -118,7 +118,10 @@ constexpr Tiling persistent_tiling(Family family, Mode mode, int tokens) {
   Tiling tiling = {.family = family,
                    .mode = mode,
                    .tokens = tokens,
-                   .threads = (kDecodingWarps + (is_hopper ? 4 : has_storing_warps ? 7 : 3)) * kLanes,
+                   .threads = (kDecodingWarps + (is_hopper           ? 4
+                                                 : has_storing_warps ? 7
+                                                                     : 3)) *
+                              kLanes,
                    .registers = has_storing_warps ? 128 : 168,
                    .staged_tokens = has_storing_warps ? kTokenMultiple : 32};
   // Block scales pass through shared memory for both operands.

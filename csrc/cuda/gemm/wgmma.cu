@@ -54,7 +54,8 @@ __device__ inline void multiply_and_promote(float4 (&sums)[T.tokens / 8], const 
     ptx::wgmma_wait<0>();
     ptx::pin(partial);
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) TokenFactors<T>(factors, 0, first + i).promote(partial[i], a.runs[0], sums[first + i]);
+    for (int i = 0; i < kFragments; ++i)
+      TokenFactors<T>(factors, 0, first + i).promote(partial[i], a.runs[0], sums[first + i]);
   }
 }
 
@@ -91,8 +92,9 @@ __device__ inline void consume(const Problem& problem, Memory<T>& memory, uint32
     ptx::pin(sums);
     if constexpr (kOverlap > 0) rings.release_slice(finished, problem);
 
-    memory.staging.template store<kDecodingWarps * kLanes>(
-        problem, job, threadIdx.x, [&](uint32_t round) { memory.staging.put(round, warp, threadIdx.x % kLanes, sums); });
+    memory.staging.template store<kDecodingWarps * kLanes>(problem, job, threadIdx.x, [&](uint32_t round) {
+      memory.staging.put(round, warp, threadIdx.x % kLanes, sums);
+    });
   });
 }
 

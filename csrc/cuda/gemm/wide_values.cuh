@@ -156,8 +156,7 @@ class DenseValues {
     const ptx::Shared own = (panel + dense_panel_offset(lane / 4, lane % 4 * kPairBytes)) ^ (is_swapped ? 64 : 0);
     uint32_t loaded[2][kRuns][kPairWords];
     static_for<2 * kRuns>([&]<int I>() {
-      constexpr int kByte = I / 2 * 4 * kPairBytes,
-                    kBox = dense_panel_offset(I % 2 * 8, kByte / kBoxBytes * kBoxBytes);
+      constexpr int kByte = I / 2 * 4 * kPairBytes, kBox = dense_panel_offset(I % 2 * 8, kByte / kBoxBytes * kBoxBytes);
       ptx::load<kPairBytes, kBox>(own ^ kByte % kBoxBytes, loaded[I % 2][I / 2]);
     });
 #pragma unroll

@@ -22,24 +22,26 @@ struct MmaExtras {
 #define GLLM_SP "mma.sp"
 #endif
 
-#define GLLM_MMA(text)                                                                                             \
-  asm volatile(text ";"                                                                                            \
-               : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)                                            \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),           \
+#define GLLM_MMA(text)                                                                                   \
+  asm volatile(text ";"                                                                                  \
+               : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)                                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), \
                  "r"(extras.positions), "r"(extras.a_scales), "r"(extras.b_scales))
 #define GLLM_DENSE(k, types) \
   "mma.sync.aligned.m16n8k" #k ".row.col." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3}"
-#define GLLM_SPARSE(k, types) \
-  GLLM_SP ".sync.aligned.m16n8k" #k ".row.col." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, 0"
+#define GLLM_SPARSE(k, types)                         \
+  GLLM_SP ".sync.aligned.m16n8k" #k ".row.col." types \
+          " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, 0"
 #define GLLM_SCALES ", %13, {0, 0}, %14, {0, 0}"
 #define GLLM_MXFP8 "kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0"
 #define GLLM_MXFP4 "kind::mxf4nvf4.block_scale.scale_vec::2X.f32.e2m1.e2m1.f32.ue8m0"
 #define GLLM_NVFP4 "kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
 // SM75's integer forms are a quarter of the size.
 #define GLLM_QUARTER(form, sums, i, j) "mma.sync.aligned." form " " sums ", {%" #i "}, {%" #j "}, " sums
-#define GLLM_QUARTERS(form)                                                                           \
-  GLLM_QUARTER(form, "{%0,%1}", 4, 8) ";" GLLM_QUARTER(form, "{%2,%3}", 5, 8) ";" \
-  GLLM_QUARTER(form, "{%0,%1}", 6, 9) ";" GLLM_QUARTER(form, "{%2,%3}", 7, 9)
+#define GLLM_QUARTERS(form)                                                                                            \
+  GLLM_QUARTER(form, "{%0,%1}", 4, 8)                                                                                  \
+  ";" GLLM_QUARTER(form, "{%2,%3}", 5, 8) ";" GLLM_QUARTER(form, "{%0,%1}", 6, 9) ";" GLLM_QUARTER(form, "{%2,%3}", 7, \
+                                                                                                   9)
 
 // Laid out as in mma.cuh. A sparse form has words t + 8 and t + 12 of b too. Integer sums travel as a float's bits.
 template <Instruction I>

@@ -33,7 +33,8 @@ __device__ inline void fence_after_barrier() { asm volatile("tcgen05.fence::afte
 
 // 16 rows of 4 words. Lane 4g + t has word t of rows g and g + 8. They have arrived once store_operands returns.
 __device__ inline void store_columns(Tensor to, uint2 words) {
-  asm volatile("tcgen05.st.sync.aligned.16x128b.x1.b32 [%0], {%1,%2};" ::"r"(to), "r"(words.x), "r"(words.y) : "memory");
+  asm volatile("tcgen05.st.sync.aligned.16x128b.x1.b32 [%0], {%1,%2};" ::"r"(to), "r"(words.x), "r"(words.y)
+               : "memory");
 }
 
 // 16 rows of 32 words, from four A operands of `mma`. It waits for them to arrive.
@@ -58,13 +59,13 @@ __device__ inline void load_rows(Tensor from, float (&v)[16]) {
       : "memory");
 }
 
-#define GLLM_LOAD_FRAGMENTS(as)                                                                                  \
-  asm volatile(                                                                                                  \
-      "tcgen05.ld.sync.aligned.16x256b.x4.b32 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, [%16];"   \
-      "tcgen05.wait::ld.sync.aligned;"                                                                           \
-      : as(v[0].x), as(v[0].y), as(v[0].z), as(v[0].w), as(v[1].x), as(v[1].y), as(v[1].z), as(v[1].w),          \
-        as(v[2].x), as(v[2].y), as(v[2].z), as(v[2].w), as(v[3].x), as(v[3].y), as(v[3].z), as(v[3].w)           \
-      : "r"(from)                                                                                                \
+#define GLLM_LOAD_FRAGMENTS(as)                                                                                     \
+  asm volatile(                                                                                                     \
+      "tcgen05.ld.sync.aligned.16x256b.x4.b32 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, [%16];"      \
+      "tcgen05.wait::ld.sync.aligned;"                                                                              \
+      : as(v[0].x), as(v[0].y), as(v[0].z), as(v[0].w), as(v[1].x), as(v[1].y), as(v[1].z), as(v[1].w), as(v[2].x), \
+        as(v[2].y), as(v[2].z), as(v[2].w), as(v[3].x), as(v[3].y), as(v[3].z), as(v[3].w)                          \
+      : "r"(from)                                                                                                   \
       : "memory")
 
 // 16 rows of 32 words, as the sums of four `mma`s.
@@ -99,11 +100,16 @@ struct TensorExtras {
 // All of the instruction descriptor that is known in advance.
 constexpr uint32_t describe(Instruction instruction) {
   using enum Input;
-  const auto type = [](Input input) { return input == f16 || input == fp8_e4m3 || input == mxfp8 ? 0 : input == tf32 ? 2 : 1; };
+  const auto type = [](Input input) {
+    return input == f16 || input == fp8_e4m3 || input == mxfp8 ? 0 : input == tf32 ? 2 : 1;
+  };
   constexpr uint32_t kSumsInF32 = 1 << 4, kSumsInS32 = 2 << 4, kScalesInUe8m0 = 1 << 23;
   const Input b = instruction.b;
   return uint32_t{instruction.is_sparse} << 2 | type(instruction.a) << 7 | type(b) << 10 | 128 / 16 << 24 |
-         (b == int8 ? kSumsInS32 : b < mxfp8 ? kSumsInF32 : b == nvfp4 ? 0 : kScalesInUe8m0);
+         (b == int8    ? kSumsInS32
+          : b < mxfp8  ? kSumsInF32
+          : b == nvfp4 ? 0
+                       : kScalesInUe8m0);
 }
 
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1209
@@ -111,34 +117,49 @@ constexpr uint32_t describe(Instruction instruction) {
 #else
 #define GLLM_BLOCK(size, count) ".block_scale.scale_vec::" #count "X"
 #endif
-#define GLLM_TCGEN05_MMA(sp, kind, operands)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma" sp ".cta_group::1.kind::" kind " [%0], [%1], %2, " \
-               operands ", p; }"                                                                                   \
-               :                                                                                                   \
-               : "r"(sums), "r"(a), "l"(b), "r"(descriptor), "r"(uint32_t{adds}), "r"(extras.positions & ~1u),     \
-                 "r"(extras.a_scales), "r"(extras.b_scales)                                                        \
+#define GLLM_TCGEN05_MMA(sp, kind, operands)                                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma" sp ".cta_group::1.kind::" kind              \
+               " [%0], [%1], %2, " operands ", p; }"                                                           \
+               :                                                                                               \
+               : "r"(sums), "r"(a), "l"(b), "r"(descriptor), "r"(uint32_t{adds}), "r"(extras.positions & ~1u), \
+                 "r"(extras.a_scales), "r"(extras.b_scales)                                                    \
                : "memory")
-#define GLLM_TCGEN05_KIND(kind, scales)                   \
-  if constexpr (I.is_sparse) {                            \
-    GLLM_TCGEN05_MMA(".sp", kind, "[%5], %3" scales);     \
-  } else {                                                \
-    GLLM_TCGEN05_MMA("", kind, "%3" scales);              \
+#define GLLM_TCGEN05_KIND(kind, scales)               \
+  if constexpr (I.is_sparse) {                        \
+    GLLM_TCGEN05_MMA(".sp", kind, "[%5], %3" scales); \
+  } else {                                            \
+    GLLM_TCGEN05_MMA("", kind, "%3" scales);          \
   }
 
 // One thread starts sums[128][columns] = a * b, or += if it `adds`.
 template <Instruction I>
-__device__ inline void tcgen05_mma(Tensor sums, Tensor a, uint64_t b, uint32_t columns, bool adds, TensorExtras extras) {
+__device__ inline void tcgen05_mma(Tensor sums, Tensor a, uint64_t b, uint32_t columns, bool adds,
+                                   TensorExtras extras) {
   using enum Input;
   uint32_t descriptor = describe(I) | columns / 8 << 17;
   if constexpr (I.is_sparse) descriptor |= extras.positions % 2;  // The address must be even.
   if constexpr (I.b >= mxfp8) descriptor |= extras.scale_byte << 4 | extras.scale_byte << 29;
-  if constexpr (I.b == f16 || I.b == bf16) { GLLM_TCGEN05_KIND("f16", "") }
-  if constexpr (I.b == tf32) { GLLM_TCGEN05_KIND("tf32", "") }
-  if constexpr (I.b == int8) { GLLM_TCGEN05_KIND("i8", "") }
-  if constexpr (I.b == fp8_e4m3 || I.b == fp8_e5m2) { GLLM_TCGEN05_KIND("f8f6f4", "") }
-  if constexpr (I.b == mxfp8) { GLLM_TCGEN05_KIND("mxf8f6f4" GLLM_BLOCK(32, 1), ", [%6], [%7]") }
-  if constexpr (I.b == mxfp4) { GLLM_TCGEN05_KIND("mxf4" GLLM_BLOCK(32, 2), ", [%6], [%7]") }
-  if constexpr (I.b == nvfp4) { GLLM_TCGEN05_KIND("mxf4nvf4" GLLM_BLOCK(16, 4), ", [%6], [%7]") }
+  if constexpr (I.b == f16 || I.b == bf16) {
+    GLLM_TCGEN05_KIND("f16", "")
+  }
+  if constexpr (I.b == tf32) {
+    GLLM_TCGEN05_KIND("tf32", "")
+  }
+  if constexpr (I.b == int8) {
+    GLLM_TCGEN05_KIND("i8", "")
+  }
+  if constexpr (I.b == fp8_e4m3 || I.b == fp8_e5m2) {
+    GLLM_TCGEN05_KIND("f8f6f4", "")
+  }
+  if constexpr (I.b == mxfp8) {
+    GLLM_TCGEN05_KIND("mxf8f6f4" GLLM_BLOCK(32, 1), ", [%6], [%7]")
+  }
+  if constexpr (I.b == mxfp4) {
+    GLLM_TCGEN05_KIND("mxf4" GLLM_BLOCK(32, 2), ", [%6], [%7]")
+  }
+  if constexpr (I.b == nvfp4) {
+    GLLM_TCGEN05_KIND("mxf4nvf4" GLLM_BLOCK(16, 4), ", [%6], [%7]")
+  }
 }
 
 // Arrives once this thread's products so far are complete.

@@ -30,9 +30,9 @@ __device__ inline uint64_t wgmma_descriptor(Shared start) {
 #define GLLM_SUMS_64(as, i) GLLM_SUMS_32(as, i), GLLM_SUMS_32(as, i + 8)
 #define GLLM_SUMS_128(as, i) GLLM_SUMS_64(as, i), GLLM_SUMS_64(as, i + 16)
 
-#define GLLM_WGMMA(sp, form, as, count, rest)                                                   \
-  asm volatile("wgmma.mma_async" sp ".sync.aligned." form " {" GLLM_TEXT_##count "}, " rest ";" \
-               : GLLM_SUMS_##count(as, 0)                                                       \
+#define GLLM_WGMMA(sp, form, as, count, rest)                                                       \
+  asm volatile("wgmma.mma_async" sp ".sync.aligned." form " {" GLLM_TEXT_##count "}, " rest ";"     \
+               : GLLM_SUMS_##count(as, 0)                                                           \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(positions), "n"(int{Adds}) \
                : "memory")
 // The operands that follow the sums have other numbers for each size.
