@@ -7,7 +7,7 @@ import torch
 from gllm_ext._backends import cuda, lookup
 from gllm_ext._devices import check_device
 from gllm_ext._errors import DeviceNotFoundError
-from gllm_ext._formats import CARRIERS, format_info
+from gllm_ext._formats import CARRIERS, SPARSE_LAYOUTS, format_info
 from gllm_ext._options import check_activation, check_dtype, check_precision
 from gllm_ext._planner import Plan, Target, plan_for, target_of
 from gllm_ext._planner.occupancy import round_up
@@ -45,10 +45,9 @@ def explain(
     check_dtype(dtype, "dtype")
     check_activation(activation)
     check_precision(precision)
-    # Rounded activations go on as f32.
-    dtype = torch.float32 if precision == "int8" else dtype
     target = _current_target() if arch is None else target_of(_parse_arch(arch))
-    return plan_for(target, CARRIERS.get(info.name, info.name), m, n, k, dtype, activation is not None)
+    layout = (CARRIERS | SPARSE_LAYOUTS).get(info.name, info.name)
+    return plan_for(target, layout, m, n, k, dtype, activation is not None, precision)
 
 
 def _parse_arch(arch: str) -> int:

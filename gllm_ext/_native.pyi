@@ -110,7 +110,6 @@ def rope(
 
 MAX_GEMV_TOKENS: int
 RECORD_COLUMNS: int
-SLICE_BYTES: int
 TOKEN_MULTIPLE: int
 
 class Tiling:
@@ -120,8 +119,11 @@ class Tiling:
     registers: int
     stages: int
     shared_bytes: int
+    slice_columns: int
+    slice_bytes: int
+    promotion_instructions: float
 
-def gemm_tilings(family: str, format: str, type: str, /) -> list[Tiling]: ...
+def gemm_tilings(family: str, format: str, input: str, is_sparse: bool, /) -> list[Tiling]: ...
 def gemv_shape(
     format: str, type: str, tokens: int, rows: int, columns: int, sm: int, sm_count: int, /
 ) -> tuple[int, int, int, int]: ...

@@ -9,15 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._backends import cpu, cublas, lookup
+from gllm_ext._backends import cublas, lookup
+from gllm_ext._backends.cuda_positions import pack_positions, position_bytes, unpack_positions
 from gllm_ext._backends.rounding import rounded
 from gllm_ext._backends.routing import sort_into_runs
 from gllm_ext._errors import DeviceNotFoundError, DriverError
-from gllm_ext._formats import format_info
+from gllm_ext._formats import format_info, kept_layout
 from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
-from gllm_ext._planner import Target, forced_path, grouped_plan, plan_for, target_of
+from gllm_ext._planner import Plan, Target, forced_path, grouped_plan, plan_for, target_of
+
+__all__ = ["pack_positions", "position_bytes", "unpack_positions"]  # beside what is defined here
 
 _MODULE = "gllm_ext._native_cuda"
+_ROUNDED_TOGETHER = 8  # columns
 
 
 @functools.cache
@@ -63,6 +67,12 @@ def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: T
         native().decode_rows(packed, format, rows, columns, indices, 0, out)
 
 
+def decode_sparse_rows(
+    packed: Tensor, kept: str, rows: int, columns: int, indices: Tensor | None, out: Tensor, first: int = 0
+) -> None:
+    native().decode_sparse_rows(packed, kept, rows, columns, indices, first, out, out.new_empty(out.numel() // 2))
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -81,8 +91,13 @@ def attention(
 
 
 def round_activations(x: Tensor, precision: str, run: int, out: Tensor) -> None:
-    cpu.round_activations(x.cpu(), precision, run, values := torch.empty_like(out, device="cpu"))
-    out.copy_(values)
+    columns = x.shape[-1]
+    if padding := -columns % _ROUNDED_TOGETHER:
+        x = F.pad(x, (0, padding))
+        round_activations(x, precision, run, padded := torch.empty_like(x, dtype=out.dtype))
+        out.copy_(padded[..., :columns])
+    elif x.numel():
+        native().round_activations(_aligned(x), columns, precision, run, out)
 
 
 def linear(
@@ -114,38 +129,33 @@ def linear(
             out,
         )
         return
-    if precision not in ("auto", "exact"):
-        wide = torch.empty_like(out, dtype=torch.float32)
-        x = rounded(sys.modules[__name__], x, precision, format)
-        linear(x, packed, format, rows, columns, bias, activation, "exact", wide)
-        out.copy_(wide)
-        return
 
-    kernels, weight = native(), (packed, format, rows, columns)
-    tokens = x.numel() // max(columns, 1)
-    if out.numel() == 0:  # The call only checks its arguments.
-        kernels.gemv(x.new_empty(0), *weight, bias, activation, out)
+    kernels, kept = native(), kept_layout(format)
+    weight, tokens = (packed, kept or format, rows, columns), x.numel() // max(columns, 1)
+    is_exact = precision in ("auto", "exact")
+    if out.numel() == 0:
+        if not kept:  # The call only checks its arguments.
+            kernels.gemv(x.new_empty(0), *weight, bias, activation, out)
         return
-    if tokens == 1 and not forced_path():  # There is no choice to make, and decoding has no time to spare.
+    if tokens == 1 and is_exact and not kept and not forced_path():  # Decoding has no time to spare for a plan.
         kernels.gemv(_as_kernels_read(x, format), *weight, bias, activation, out)
         return
 
     target = built_target(*kernels.describe_device(packed))
-    plan = plan_for(target, format, tokens, rows, columns, x.dtype, activation is not None)
+    plan = plan_for(target, format, tokens, rows, columns, x.dtype, activation is not None, precision)
     x, out = x.view(tokens, columns), out.view(tokens, rows)
+    if not is_exact and plan.input != precision:
+        x = rounded(sys.modules[__name__], x, precision, format, x.dtype)
     if plan.kernel == "gemv":
         batch = plan.tile[0]
         for inputs, outputs in zip(_as_kernels_read(x, format).split(batch), out.split(batch), strict=True):
             kernels.gemv(inputs, *weight, bias, activation, outputs)
     elif plan.kernel.endswith("cublas"):
         x = x.float() if plan.unit == "simt" else x
-        cublas.linear(x, _pieces_for_cublas(*weight, x), bias, activation, out)
+        cublas.linear(x, _pieces_for_cublas(packed, format, rows, columns, x), bias, activation, out)
     else:
         x = _as_kernels_read(x, format)
-        floats = (x.numel() if x.dtype == torch.float32 else 0) + (plan.split_k > 1) * plan.split_k * out.numel()
-        workspace = x.new_empty(floats, dtype=torch.float32) if floats else None
-        choices = plan._family, plan.tile[0], plan.stages, plan.split_k, plan.cluster
-        kernels.gemm(x, *weight, bias, activation, out, workspace, *choices)
+        kernels.gemm(x, *weight, bias, activation, out, *_workspace_and_choices(x, weight[1:], plan))
 
 
 def grouped_linear(
@@ -160,7 +170,7 @@ def grouped_linear(
     precision: str,
     out: Tensor,
 ) -> None:
-    x = x if precision in ("auto", "exact") else rounded(sys.modules[__name__], x, precision, format)
+    x = x if precision in ("auto", "exact") else rounded(sys.modules[__name__], x, precision, format, x.dtype)
     kernels, stack = native(), (packed, format, experts, rows, columns)
     target = built_target(*kernels.describe_device(packed))
     plan = grouped_plan(target, format, -(-len(ids) // max(experts, 1)), rows, columns, x.dtype)
@@ -171,9 +181,8 @@ def grouped_linear(
         ids, tokens, places = sort_into_runs(ids.where(is_valid, experts), experts, length)
         x = x[tokens // repeats]
     x, sums = _as_kernels_read(x, format), x.new_empty((len(x), rows))
-    family = None if plan.kernel == "gemv" else plan._family
-    workspace = x.new_empty(x.numel()) if family and x.dtype == torch.float32 else None
-    kernels.grouped_product(x, *stack, ids, length, sums, workspace, family, plan.stages, plan.cluster)
+    gemm = (None, None) if plan.kernel == "gemv" else _workspace_and_choices(x, (format, rows, columns), plan)
+    kernels.grouped_product(x, *stack, ids, length, sums, *gemm)
     sums = (sums if places is None else sums[places]).masked_fill_(~is_valid[:, None], torch.nan)
     out.copy_(sums.view(out.shape))
 
@@ -217,15 +226,32 @@ def built_target(sm: int, sm_count: int) -> Target:
     return target_of(sm, sm_count, tuple(native().GEMM_TARGETS.items()))
 
 
+def _workspace_and_choices(
+    x: Tensor, weight: tuple[str, int, int], plan: Plan
+) -> tuple[Tensor | None, tuple[Any, ...]]:
+    choices = plan._family, plan.input, plan.is_sparse, plan.tile[0], plan.stages, plan.split_k, plan.cluster
+    floats = native().gemm_workspace(len(x), *weight, choices)
+    return x.new_empty(floats, dtype=torch.float32) if floats else None, choices
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x.clone() if x.data_ptr() % native().ALIGNMENT else x
+
+
 def _as_kernels_read(x: Tensor, format: str) -> Tensor:
     """Aligned, and with its rows padded as those of a dense weight are."""
-    kernels, columns = native(), x.shape[-1]
-    if (pitch := kernels.dense_pitch(format, columns)) not in (None, columns):
-        return F.pad(x, (0, pitch - columns))
-    return x.clone() if x.data_ptr() % kernels.ALIGNMENT else x
+    kept = kept_layout(format)
+    spread, columns = 2 if kept else 1, x.shape[-1]
+    if (pitch := native().dense_pitch(kept or format, columns // spread)) is not None and spread * pitch != columns:
+        return F.pad(x, (0, spread * pitch - columns))
+    return _aligned(x)
 
 
 def _pieces_for_cublas(packed: Tensor, format: str, rows: int, columns: int, x: Tensor) -> cublas.Pieces:
+    if kept := kept_layout(format):
+        return cublas.expanded(
+            lambda first, piece: decode_sparse_rows(packed, kept, rows, columns, None, piece, first), rows, x
+        )
     if format == FORMAT_OF_DTYPE[x.dtype] and (padded := _dense_rows(packed, format, rows, columns)) is not None:
         return [(0, padded.view(x.dtype)[:, :columns])]
     return cublas.expanded(functools.partial(native().decode_rows, packed, format, rows, columns, None), rows, x)

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -15,7 +16,7 @@ class Family:
 
     name: str
     unit: str
-    types: tuple[torch.dtype, ...]  # float32 is multiplied as TF32
+    types: tuple[torch.dtype, ...]  # of x that it takes unrounded; float32 is multiplied as TF32
     efficiency: float  # the share of the unit's rate that the loop is expected to reach
     is_persistent: bool = False
 
@@ -26,7 +27,18 @@ TURING_MMA = Family("sm75", "mma", (torch.float16,), 0.7)
 MMA = Family("sm80", "mma", _ALL_TYPES, 0.8)
 WGMMA = Family("sm90", "wgmma", _ALL_TYPES, 0.95, is_persistent=True)
 TCGEN05 = Family("sm100", "tcgen05", _ALL_TYPES, 0.95, is_persistent=True)
+# These only add narrow inputs to the loops above.
+FP8_MMA = replace(MMA, name="sm89", types=())
+BLOCK_SCALED_MMA = replace(MMA, name="sm120", types=())
+INT8_TCGEN05 = replace(TCGEN05, name="sm100a", types=())
 _OLDER = (MMA, TURING_MMA, WMMA)
+
+
+def _speedups(int8: int = 0, int4: int = 0, fp8: int = 0, fp4: int = 0) -> dict[str, int]:
+    """MXFP8 comes with FP4."""
+    fp8s = dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "mxfp8") if fp4 else ("fp8_e4m3", "fp8_e5m2"), fp8)
+    speedups = {"int8": int8, "int4": int4, **fp8s, "mxfp4": fp4, "nvfp4": fp4}
+    return {input: speedup for input, speedup in speedups.items() if speedup}
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,8 @@ class Architecture:
     simt_rate: int  # the same in f32, without tensor cores
     warp_rate: int = 0  # the tensor rate that wmma and mma.sync get, where it is lower
     registers_per_sm: int = 65536
+    # Over those rates, of each narrow input that the tensor cores really have.
+    speedups: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def reserved_shared(self) -> int:
@@ -56,22 +70,40 @@ class Architecture:
     def shared_per_block(self) -> int:
         return self.shared_per_sm - self.reserved_shared
 
-    def rate(self, family: Family) -> int:
-        return self.tensor_rate if family.is_persistent else self.warp_rate or self.tensor_rate
+    def rate(self, family: Family, input: str, is_sparse: bool) -> float:
+        """Multiply-adds of an SM in a cycle, those by a 2:4 weight's zeros included."""
+        wide = self.tensor_rate if family.is_persistent else self.warp_rate or self.tensor_rate
+        # Sparse FP4 spends its doubled rate on pairing each code with a zero.
+        sparsity = 2 if is_sparse and not input.endswith("fp4") else 1
+        return wide * sparsity * (0.5 if input == "tf32" else self.speedups.get(input, 1))
 
 
+_SPEEDUPS = {
+    70: _speedups(),
+    75: _speedups(int8=2, int4=4),
+    80: _speedups(int8=2, int4=4),
+    86: _speedups(int8=4, int4=8),
+    89: _speedups(int8=4, int4=8, fp8=2),
+    90: _speedups(int8=2, fp8=2),
+    100: _speedups(int8=2, fp8=2, fp4=4),
+    103: _speedups(fp8=2, fp4=4),
+    120: _speedups(int8=4, fp8=2, fp4=8),
+}
+_ADA = (MMA, FP8_MMA, TURING_MMA, WMMA)
+_B200 = (TCGEN05, INT8_TCGEN05, *_OLDER)
+_GEFORCE_BLACKWELL = (MMA, FP8_MMA, BLOCK_SCALED_MMA, TURING_MMA, WMMA)
 ARCHITECTURES = {
-    architecture.sm: architecture
+    architecture.sm: replace(architecture, speedups=_SPEEDUPS[architecture.sm])
     for architecture in (
         Architecture(70, (WMMA,), 96 * KIB, 64, 32, "V100", 80, 1.53e9, 900e9, 512, 64),
         Architecture(75, (TURING_MMA, WMMA), 64 * KIB, 32, 16, "T4", 40, 1.59e9, 320e9, 512, 64),
         Architecture(80, _OLDER, 164 * KIB, 64, 32, "A100", 108, 1.41e9, 2039e9, 1024, 64),
         Architecture(86, _OLDER, 100 * KIB, 48, 16, "RTX 3090", 82, 1.70e9, 936e9, 256, 128),
-        Architecture(89, _OLDER, 100 * KIB, 48, 24, "RTX 4090", 128, 2.52e9, 1008e9, 256, 128),
+        Architecture(89, _ADA, 100 * KIB, 48, 24, "RTX 4090", 128, 2.52e9, 1008e9, 256, 128),
         Architecture(90, (WGMMA, *_OLDER), 228 * KIB, 64, 32, "H100", 132, 1.83e9, 3350e9, 2048, 128, 1280),
-        Architecture(100, (TCGEN05, *_OLDER), 228 * KIB, 64, 32, "B200", 148, 1.86e9, 7700e9, 4096, 128, 1024),
+        Architecture(100, _B200, 228 * KIB, 64, 32, "B200", 148, 1.86e9, 7700e9, 4096, 128, 1024),
         Architecture(103, (TCGEN05, *_OLDER), 228 * KIB, 64, 32, "B300", 148, 1.86e9, 7700e9, 4096, 128, 1024),
-        Architecture(120, _OLDER, 100 * KIB, 48, 24, "RTX 5090", 170, 2.41e9, 1792e9, 256, 128),
+        Architecture(120, _GEFORCE_BLACKWELL, 100 * KIB, 48, 24, "RTX 5090", 170, 2.41e9, 1792e9, 256, 128),
     )
 }
 

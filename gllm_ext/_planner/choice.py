@@ -10,7 +10,7 @@ import torch
 from gllm_ext import _native
 from gllm_ext._options import FORMAT_OF_DTYPE
 from gllm_ext._planner.architectures import Family, Target
-from gllm_ext._planner.costs import cublas_plan, gemm_plans, gemv_plan
+from gllm_ext._planner.costs import cublas_plan, gemm_plans, gemv_plan, rounding_seconds, tilings_of
 from gllm_ext._planner.occupancy import round_up
 from gllm_ext._planner.plan import Plan, Product
 
@@ -29,18 +29,62 @@ def forced_path() -> str:
 
 
 def plan_for(
-    target: Target, format: str, tokens: int, rows: int, columns: int, dtype: torch.dtype, has_activation: bool = False
+    target: Target,
+    format: str,
+    tokens: int,
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+    has_activation: bool = False,
+    precision: str = "auto",
 ) -> Plan:
     """Under the present settings of torch and of the environment."""
     if tokens > _native.MAX_GEMV_TOKENS:  # No tile tells these apart, and a server sees every length.
         tokens = round_up(tokens, _native.TOKEN_MULTIPLE)
     allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _choose(target, forced_path(), format, tokens, rows, columns, dtype, allows_tf32, has_activation)
+    precision = "exact" if precision == "auto" else precision
+    return _choose(target, forced_path(), format, tokens, rows, columns, dtype, allows_tf32, has_activation, precision)
 
 
 @functools.lru_cache(maxsize=4096)
 def _choose(target: Target, forced: str, *fields: Any) -> Plan:
-    product, notes = Product(*fields), []
+    product = Product(*fields)
+    if product.precision == "exact":
+        return _choose_exact(target, forced, product)
+    plans, obstacle = _narrow_plans(target, product, forced)
+    if plans:
+        best = min(plans, key=_cost)
+        return replace(best, reason=f"GLLM_CUDA_UNIT is {forced}" if forced else _estimate(best))
+    wide = _choose_exact(target, forced, replace(product, precision="exact"))
+    return replace(
+        wide,
+        cost=wide.cost + rounding_seconds(target.architecture, product, product.dtype.itemsize),
+        reason=f"{obstacle}, so a wider unit multiplies x after its rounding to {product.precision}; {wide.reason}",
+    )
+
+
+def _narrow_plans(target: Target, product: Product, forced: str) -> tuple[list[Plan], str]:
+    """Those whose tensor cores take the precision itself, or why there are none."""
+    gpu, precision = target.architecture, product.precision
+    unit = forced or (target.families or gpu.families)[0].unit
+    if precision not in gpu.speedups:
+        return [], f"{target.name} has no {precision} tensor cores"
+    able = [family for family in gpu.families if family.unit == unit and tilings_of(family, product)]
+    if not able:
+        return [], f"no {unit} kernel takes this format in {precision}"
+    if not (built := [family for family in able if family in target.families]):
+        return [], f"this build lacks the {precision} kernels of {target.name}"
+    if product.tokens <= _native.MAX_GEMV_TOKENS and not forced and not product.is_sparse:
+        return [], "so few tokens wait only for memory"
+    return list(gemm_plans(target, built[0], product)), ""
+
+
+def _estimate(plan: Plan) -> str:
+    return f"estimated {plan.cost * 1e6:.1f} us, bound by {plan.bound}"
+
+
+def _choose_exact(target: Target, forced: str, product: Product) -> Plan:
+    notes = []
     if forced:
         if plans := _forced_plans(target, product, forced):
             return replace(min(plans, key=_cost), reason=f"GLLM_CUDA_UNIT is {forced}")
@@ -48,7 +92,7 @@ def _choose(target: Target, forced: str, *fields: Any) -> Plan:
 
     plans, why = _usual_plans(target, product)
     best = min(plans, key=_cost)
-    estimate = f"estimated {best.cost * 1e6:.1f} us, bound by {best.bound}"
+    estimate = _estimate(best)
     if others := [plan for plan in plans if plan.kernel != best.kernel]:
         second = min(others, key=_cost)
         estimate += f", against {second.cost * 1e6:.1f} us for {second.kernel}"
@@ -87,6 +131,8 @@ def _cublas(target: Target, product: Product) -> Plan:
 
 def _usual_plans(target: Target, product: Product) -> tuple[list[Plan], str]:
     """The plans to compare, and why others are not among them."""
+    if product.is_sparse:
+        return _sparse_plans(target, product)
     gemv, cublas = gemv_plan(target, product), _cublas(target, product)
     is_few = product.tokens <= _native.MAX_GEMV_TOKENS
     if product.tokens == 1:
@@ -105,15 +151,25 @@ def _usual_plans(target: Target, product: Product) -> tuple[list[Plan], str]:
     return [*gemm_plans(target, target.families[0], product), *rivals], ""
 
 
+def _sparse_plans(target: Target, product: Product) -> tuple[list[Plan], str]:
+    """There is no GEMV for them: the sparse main loop's smallest tile is bound by memory too."""
+    cublas = _cublas(target, product)
+    if not (plans := list(gemm_plans(target, target.families[0], product)) if target.families else []):
+        type_name = FORMAT_OF_DTYPE[product.dtype]
+        return [cublas], f"no sparse tensor core of {target.name} multiplies these weights by {type_name}"
+    return [*plans, *([cublas] if product.tokens > _ALWAYS_FUSED_TOKENS else [])], ""
+
+
 def _forced_plans(target: Target, product: Product, path: str) -> list[Plan]:
+    gemvs = [] if product.is_sparse else [gemv_plan(target, product)]
     if path == "gemv":
-        return [gemv_plan(target, product)]
+        return gemvs
     if path == "cublas":
         return [_cublas(target, product)]
     if path == "simt":
         # Where torch allows TF32, cuBLAS would take f32 to the tensor cores.
         is_f32_exact = not product.allows_tf32 or torch.float32 not in target.architecture.families[0].types
-        plans = [gemv_plan(target, product), *([cublas_plan(target, product, False)] if is_f32_exact else [])]
+        plans = [*gemvs, *([cublas_plan(target, product, False)] if is_f32_exact else [])]
         return [plan for plan in plans if plan.unit == "simt"]
     family = next((family for family in target.families if family.unit == path), None)
     if family is None:

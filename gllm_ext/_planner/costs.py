@@ -22,6 +22,8 @@ _L2_BYTES = 40
 _OUTPUTS_STORED = 12
 _LATENCY_CYCLES = 800  # of a load from a busy memory
 _LOOP_INSTRUCTIONS = 1.5  # for each weight: barriers, cursors and descriptors, by the disassembly
+_SCALING_INSTRUCTIONS = {torch.float16: 0.5, torch.bfloat16: 1.7, torch.float32: 3.5}
+_NARROW_INSTRUCTIONS = 0.5  # which only move codes about
 _MOST_PARTS = 32
 _MOST_WAVES_OF_PARTS = 3  # which also bounds their workspace
 
@@ -52,10 +54,26 @@ def gemv_instructions(product: Product, unit: str) -> float:
     return _native.decoding_instructions(product.format) + for_a_token * product.tokens
 
 
-def gemm_instructions(product: Product, family: Family, tile_tokens: int) -> float:
-    scaling = 3.5 if product.dtype == torch.float32 else 1.7 if product.dtype == torch.bfloat16 else 0.5
-    multiplying = 0 if family.is_persistent else tile_tokens * product.dtype.itemsize / (32 if family is WMMA else 96)
-    return _native.decoding_instructions(product.format) + scaling + _LOOP_INSTRUCTIONS + multiplying
+def gemm_instructions(product: Product, family: Family, tiling: "_native.Tiling") -> float:
+    """Of a thread, for each weight; the zeros of a 2:4 one count too."""
+    token_bytes = tiling.tokens * tiling.slice_bytes / tiling.slice_columns
+    multiplying = 0 if family.is_persistent else token_bytes / (32 if family is WMMA else 96)
+    if product.precision == "exact":
+        decoding = _native.decoding_instructions(product.stored_format) + _SCALING_INSTRUCTIONS[product.dtype]
+    else:
+        decoding = _NARROW_INSTRUCTIONS
+    stored = (decoding + _LOOP_INSTRUCTIONS) / (2 if product.is_sparse else 1)
+    return stored + multiplying + tiling.tokens * tiling.promotion_instructions
+
+
+def rounding_seconds(gpu: Architecture, product: Product, out_bytes: float) -> float:
+    """Of a pass over x."""
+    traffic = product.tokens * product.columns * (product.dtype.itemsize + out_bytes)
+    return _LAUNCH_SECONDS + traffic / (gpu.sm_count * _L2_BYTES * gpu.clock)
+
+
+def tilings_of(family: Family, product: Product) -> list["_native.Tiling"]:
+    return _native.gemm_tilings(family.name, product.stored_format, product.input, product.is_sparse)
 
 
 def gemv_plan(target: Target, product: Product) -> Plan:
@@ -94,8 +112,8 @@ def gemv_plan(target: Target, product: Product) -> Plan:
 
 def gemm_plans(target: Target, family: Family, product: Product) -> Iterator[Plan]:
     """Every tile, number of stages, split and cluster that the GPU has room for."""
-    gpu, records = target.architecture, ceil_div(product.columns, _native.RECORD_COLUMNS)
-    tilings = _native.gemm_tilings(family.name, product.format, FORMAT_OF_DTYPE[product.dtype])
+    gpu, records = target.architecture, ceil_div(product.columns, _record_columns(product))
+    tilings = tilings_of(family, product)
     # A tile that holds all the tokens reads each weight once. Up to 64 there always is one.
     fewest = min(product.tokens, 64)
     enough = min((tiling.tokens for tiling in tilings if tiling.tokens >= product.tokens), default=product.tokens)
@@ -115,7 +133,7 @@ def gemm_plans(target: Target, family: Family, product: Product) -> Iterator[Pla
                     family.unit,
                     cost,
                     bound,
-                    tile=(tiling.tokens, tiling.rows, _native.SLICE_BYTES // product.dtype.itemsize),
+                    tile=(tiling.tokens, tiling.rows, tiling.slice_columns),
                     stages=tiling.stages,
                     split_k=parts,
                     cluster=cluster,
@@ -124,8 +142,14 @@ def gemm_plans(target: Target, family: Family, product: Product) -> Iterator[Pla
                     shared_bytes=tiling.shared_bytes,
                     blocks_per_sm=blocks,
                     occupancy=_occupancy(gpu, blocks, tiling.threads),
+                    input=product.input,
+                    is_sparse=product.is_sparse,
                     _family=family.name,
                 )
+
+
+def _record_columns(product: Product) -> int:
+    return _native.RECORD_COLUMNS * (2 if product.is_sparse else 1)
 
 
 def _gemm_cost(
@@ -139,29 +163,30 @@ def _gemm_cost(
     cluster: int,
 ) -> tuple[float, str]:
     """The busiest SM decides."""
-    size, own_jobs = product.dtype.itemsize, ceil_div(jobs, gpu.sm_count)
-    job_columns = ceil_div(ceil_div(product.columns, _native.RECORD_COLUMNS), parts) * _native.RECORD_COLUMNS
+    size, own_jobs = tiling.slice_bytes / tiling.slice_columns, ceil_div(jobs, gpu.sm_count)
+    job_columns = ceil_div(ceil_div(product.columns, _record_columns(product)), parts) * _record_columns(product)
     columns, tokens = own_jobs * job_columns, min(tiling.tokens, product.tokens)
     weights = columns * tiling.rows
     # A persistent kernel has a deeper ring for its weights, and finds its activations in L2.
     slices_ahead = 2 * tiling.stages if family.is_persistent else tiling.stages - 1
-    round_trips = ceil_div(own_jobs, blocks) * job_columns * size / _native.SLICE_BYTES / slices_ahead
+    round_trips = ceil_div(own_jobs, blocks) * job_columns / tiling.slice_columns / slices_ahead
+    rate = gpu.rate(family, product.input, product.is_sparse) * family.efficiency
     cycles = {
-        "tensor cores": weights * tiling.tokens * size / 2 / (gpu.rate(family) * family.efficiency),
-        "instructions": weights * gemm_instructions(product, family, tiling.tokens) / _ISSUE_RATE,
+        "tensor cores": weights * tiling.tokens / rate,
+        "instructions": weights * gemm_instructions(product, family, tiling) / _ISSUE_RATE,
         "L2": (weights * _bytes_per_weight(product) + columns * tokens * size / cluster) / _L2_BYTES,
         "latency": round_trips * _LATENCY_CYCLES,
     }
     limits = {name: count / gpu.clock for name, count in cycles.items()}
     seconds, bound = _roofline({"memory": _memory_seconds(gpu, product, _bytes_per_weight(product)), **limits})
 
-    exposed_epilogues = 1 if family.unit == "tcgen05" else own_jobs
+    exposed_epilogues = 1 if family.unit == "tcgen05" and not tiling.promotion_instructions else own_jobs
     seconds += _LAUNCH_SECONDS + exposed_epilogues * tiling.rows * tokens / _OUTPUTS_STORED / gpu.clock
     l2_rate = gpu.sm_count * _L2_BYTES * gpu.clock
     if parts > 1:
         seconds += _LAUNCH_SECONDS + 2 * parts * product.tokens * product.rows * 4 / l2_rate
-    if product.dtype == torch.float32:
-        seconds += _LAUNCH_SECONDS + 2 * product.tokens * product.columns * 4 / l2_rate
+    if product.input not in ("f16", "bf16"):
+        seconds += rounding_seconds(gpu, product, size)
     return seconds, bound
 
 

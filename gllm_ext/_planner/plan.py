@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gllm_ext._formats import kept_layout
+
+WIDE_INPUTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
+
 
 @dataclass(frozen=True)
 class Product:
@@ -14,6 +18,21 @@ class Product:
     dtype: torch.dtype
     allows_tf32: bool = False
     has_activation: bool = False
+    precision: str = "exact"
+
+    @property
+    def is_sparse(self) -> bool:
+        return kept_layout(self.format) is not None
+
+    @property
+    def stored_format(self) -> str:
+        """Of a 2:4 weight, that of its kept half."""
+        return kept_layout(self.format) or self.format
+
+    @property
+    def input(self) -> str:
+        """What tensor cores would take the activations as."""
+        return WIDE_INPUTS[self.dtype] if self.precision == "exact" else self.precision
 
 
 @dataclass(frozen=True)
@@ -42,10 +61,16 @@ class Plan:
     blocks_per_sm: int = 0
     occupancy: float = 0.0
     """The share of an SM's warps that those blocks are."""
+    input: str = ""
+    """What a GEMM's tensor cores take the activations as: "f16", "bf16", "tf32", or the name of a precision."""
+    is_sparse: bool = False
+    """Whether they skip the zeros of a 2:4 weight."""
     _family: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         details = [f"{self.kernel} on {self.unit}" if self.unit not in self.kernel else self.kernel]
+        if self.is_sparse or self.input not in ("", *WIDE_INPUTS.values()):
+            details[0] += f" in {'2:4 sparse ' * self.is_sparse}{self.input}"
         if self.threads:
             details.append(f"tile {'x'.join(map(str, self.tile))}")
         details += [

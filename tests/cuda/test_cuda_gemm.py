@@ -11,8 +11,8 @@ import gllm_ext
 from gllm_ext import QuantizedTensor
 from gllm_ext._formats import LAYOUTS
 from support.blocks import FORMATS, expected_weights, random_bytes, random_weight
-from support.cards import EmulatedCard, RealCard, built_sms, emulated_params
-from support.gemms import distinct_kernels, gemms
+from support.cards import built_sms, emulated_params
+from support.gemms import Loop, distinct_kernels, gemms
 from support.products import ACTIVATIONS, TF32_TOLERANCES, assert_close, awkward_columns
 
 REAL = [pytest.param(unit, marks=pytest.mark.gpu) for unit in ("real", "real-mma", "real-wmma")]
@@ -20,22 +20,7 @@ REAL = [pytest.param(unit, marks=pytest.mark.gpu) for unit in ("real", "real-mma
 BORROWED = [pytest.param("wmma", id=f"wmma-on-sm_{sm}") for sm in built_sms()[:1] if sm >= 75]
 
 
-class Loop:
-    """A card and one of its main loops. An emulated one runs everything twice, with work done at issue and late."""
-
-    def __init__(self, choice):
-        self.is_real = str(choice).startswith("real")
-        self.sm = built_sms()[0] if choice == "wmma" else choice
-        self.target = next(self.cards()).target
-        unit = "wmma" if choice == "wmma" else str(choice).partition("-")[2]
-        self.family = next((family for family in self.target.families if family.unit == unit), self.target.families[0])
-
-    def cards(self, **options):
-        if self.is_real:
-            yield RealCard()
-        else:
-            yield from (EmulatedCard(self.sm, late=late, seed=int(late), **options) for late in (False, True))
-
+class WideLoop(Loop):
     def gemms(self, format, dtype=None):
         return gemms(self.target, self.family, format, dtype and [dtype])
 
@@ -52,7 +37,7 @@ class Loop:
 
 @pytest.fixture(params=emulated_params() + BORROWED + (REAL if torch.cuda.is_available() else []))
 def loop(request):
-    return Loop(request.param)
+    return WideLoop(request.param)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -10,68 +10,124 @@ import torch
 import gllm_ext
 from gllm_ext import Plan, _native
 from gllm_ext._backends import cuda
-from gllm_ext._options import FORMAT_OF_DTYPE
+from gllm_ext._formats import kept_layout
+from gllm_ext._planner.plan import WIDE_INPUTS
 from support.blocks import FORMATS
+from support.cards import EmulatedCard, RealCard, built_sms
+
+NARROW_INPUTS = ("int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4")
+INPUTS = ("f16", "bf16", "tf32", *NARROW_INPUTS)  # in the kernels' order
 
 
 @dataclass(frozen=True)
 class Gemm:
     family: object
     format: str
-    dtype: torch.dtype
+    input: str
     tiling: _native.Tiling
 
     def __repr__(self):
         return (
-            f"{self.family.name} {self.format} {self.dtype}, {self.tiling.tokens} tokens, {self.tiling.stages} stages"
+            f"{self.family.name} {self.format} {self.input}, {self.tiling.tokens} tokens, {self.tiling.stages} stages"
         )
+
+    @property
+    def dtype(self):
+        """Of x. A narrow input takes any."""
+        return {"f16": torch.float16, "bf16": torch.bfloat16}.get(self.input, torch.float32)
+
+    @property
+    def precision(self):
+        return self.input if self.input in NARROW_INPUTS else "exact"
 
     @property
     def name(self):
         """What tells its code from any other's."""
-        return self.family.unit, self.format, self.dtype, None if self.family.unit == "tcgen05" else self.tiling.tokens
+        return self.family.unit, self.format, self.input, None if self.family.unit == "tcgen05" else self.tiling.tokens
 
     def run(self, card, x, weight, bias=None, activation=None, parts=1, cluster=1):
         """In the emulator it also checks what was launched, and that no bank had a conflict."""
         tile = (self.tiling.tokens, self.tiling.rows, 0)
         choices = {"tile": tile, "stages": self.tiling.stages, "split_k": parts, "cluster": cluster}
+        choices |= {"input": self.input, "is_sparse": bool(kept_layout(self.format))}
+        options = {"activation": activation, "precision": self.precision}
         plan = Plan("", "gemm", self.family.unit, 0, "", **choices, _family=self.family.name)
         with mock.patch.multiple(cuda, plan_for=lambda *_: plan, forced_path=lambda: plan.unit):
-            y = card.run(lambda *given: gllm_ext.linear(*given, activation=activation), x, weight, bias)
+            y = card.run(lambda *given: gllm_ext.linear(*given, **options), x, weight, bias)
         if hasattr(card, "gpu"):
-            names = ["tf32"] * (self.dtype == torch.float32) + [plan.unit] + ["sum_parts"] * (parts > 1)
+            first = ["encode"] if self.input in NARROW_INPUTS else ["tf32"] * (self.input == "tf32")
+            names = first + [plan.unit] + ["sum_parts"] * (parts > 1)
             assert card.kernels()[-len(names) :] == [f"{name}_kernel" for name in names]
             launch = card.gpu.launches[-2 if parts > 1 else -1]
             assert gemm_name(launch.kernel) == self.name
             assert (launch.block[0], launch.shared_bytes) == (self.tiling.threads, self.tiling.shared_bytes)
             assert max(launch.cluster[0], 1) == cluster
-            assert launch.bank_conflicts == 0, self
+            # tcgen05.cp's tile of scales leaves the 16 rows of a warp only 8 banks.
+            is_excused = plan.unit == "tcgen05" and self.input in ("mxfp8", "mxfp4", "nvfp4")
+            assert launch.bank_conflicts == 0 or is_excused, self
             # The emulator does not miss the fence between reading a stage and letting TMA refill it.
             assert ("fence.proxy.async.shared::cta" in launch.opcodes) == self.family.is_persistent
         return y
 
 
-def gemms(target, family, format, dtypes=None):
-    """All that the GPU has room for."""
+class Loop:
+    """A card and one of its main loops. An emulated one runs everything twice, with work done at issue and late."""
+
+    def __init__(self, choice):
+        self.is_real = str(choice).startswith("real")
+        self.sm = built_sms()[0] if choice == "wmma" else choice
+        self.target = next(self.cards()).target
+        unit = "wmma" if choice == "wmma" else str(choice).partition("-")[2]
+        self.family = next((family for family in self.target.families if family.unit == unit), self.target.families[0])
+
+    def cards(self, **options):
+        if self.is_real:
+            yield RealCard()
+        else:
+            yield from (EmulatedCard(self.sm, late=late, seed=int(late), **options) for late in (False, True))
+
+
+def _gemms(target, family, format, inputs):
+    kept = kept_layout(format)
     return [
-        Gemm(family, format, dtype, tiling)
-        for dtype in dtypes or family.types
-        for tiling in _native.gemm_tilings(family.name, format, FORMAT_OF_DTYPE[dtype])
+        Gemm(family, format, input, tiling)
+        for input in inputs
+        for tiling in _native.gemm_tilings(family.name, kept or format, input, bool(kept))
         if tiling.shared_bytes <= target.architecture.shared_per_block
     ]
 
 
+def gemms(target, family, format, dtypes=None):
+    """All with wide inputs that the GPU has room for."""
+    return _gemms(target, family, format, [WIDE_INPUTS[dtype] for dtype in dtypes or family.types])
+
+
+def narrow_and_sparse_gemms(target):
+    """Of the GPU's own unit, whose first family may have others that add inputs to it."""
+    own = target.families[0]
+    families = [own, *(family for family in target.families if family.unit == own.unit and not family.types)]
+    layouts = dict.fromkeys(FORMATS, NARROW_INPUTS) | {
+        layout: INPUTS for format in FORMATS if kept_layout(layout := f"{format}:2of4")
+    }
+    return [gemm for family in families for pair in layouts.items() for gemm in _gemms(target, family, *pair)]
+
+
+def distinct(kernels):
+    return list({gemm.name: gemm for gemm in kernels}.values())
+
+
 def distinct_kernels(target, family, format):
-    return list({gemm.name: gemm for gemm in gemms(target, family, format)}.values())
+    return distinct(gemms(target, family, format))
 
 
 def gemm_name(kernel):
     """As Gemm.name, from a kernel's C++ name; None for one that is no GEMM."""
-    match = re.search(r"::(\w*mma|tcgen05)_kernel<(?:\S+Family\)\d, )?(\d+)(?:, \S+Real\)(\d))?(?:, (\d+))?>", kernel)
+    mode = r"(\d+)(?:, \S+Input\)(\d), (true|false))?"
+    match = re.search(rf"::(\w*mma|tcgen05)_kernel<(?:\S+Family\)\d, )?{mode}(?:, (\d+))?>", kernel)
     if match is None:
         return None
-    dtype = {"1": torch.float32, "3": torch.bfloat16}.get(match[3], torch.float16)
-    return match[1], FORMATS[int(match[2])], dtype, match[4] and int(match[4])
+    layout = FORMATS[int(match[2])] + ":2of4" * (match[4] == "true")
+    return match[1], layout, INPUTS[int(match[3] or 0)], match[5] and int(match[5])
 
 
 @contextlib.contextmanager
