@@ -12,7 +12,7 @@ def groups_of(weight: Tensor) -> Tensor:
     """`[..., groups, 4]`. Zeros fill the last one."""
     padding = -weight.shape[-1] % 4
     weight = F.pad(weight, (0, padding)) if padding else weight
-    return weight.unflatten(-1, (weight.shape[-1] // 4, 4))
+    return torch.unflatten(weight, -1, (weight.shape[-1] // 4, 4))
 
 
 def crowded_groups(weight: Tensor) -> Tensor:

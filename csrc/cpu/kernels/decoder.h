@@ -33,9 +33,6 @@ class Decoder {
     }
   }
 
-  // The same columns' codes, as they are stored.
-  Words codes(int step, int quad) const { return per_weight<Field::code>(step, quad); }
-
   // One column of a floating-point record.
   Floats element(int column) const {
     constexpr int bytes = kShape<Field::code>.bits / 8;

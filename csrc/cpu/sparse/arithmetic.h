@@ -73,17 +73,21 @@ struct SparseFp4Arithmetic {
       Dot<true> dots[Tokens][Vectors];
       GLLM_FOR_EACH_SUM (token, vector) dots[token][vector].start(0);
       GLLM_UNROLL
-      for (int quad = 0; quad < kStepKeptQuads; ++quad) {
-        if (quad % 2 == 0) weights.prefetch(step, quad / 2);
+      for (int pair = 0; pair < kStepKeptQuads / 2; ++pair) {
+        weights.prefetch(step, pair);
         GLLM_UNROLL
         for (int vector = 0; vector < Vectors; ++vector) {
-          const Words codes = weights.kept_codes(step, quad, vector);
-          const Words places = (weights.positions(step, vector) >> 2 * quad & in_each_byte(3)) | kSecondGroup;
-          const Words picks = pinned(places | (codes & in_each_byte(8)));
-          const Words magnitudes = pinned(shuffle(repeat(kMagnitudes.of_code), codes));
+          const Words codes = weights.code_pair(step, pair, vector);
+          const Words places = weights.positions(step, vector) >> position_shift(8 * pair) & in_each_byte(0x33);
+          const Words choices = pinned(places | kSecondGroup | (codes & in_each_byte(0x88)));
           GLLM_UNROLL
-          for (int token = 0; token < Tokens; ++token) {
-            dots[token][vector].add(magnitudes, shuffle(repeat(x[token].of_quad[quad]), picks));
+          for (int half = 0; half < 2; ++half) {
+            const Words picks = pinned(choices >> 4 * half & in_each_byte(15));
+            const Words magnitudes = pinned(shuffle(repeat(kMagnitudes.of_code), codes >> 4 * half & in_each_byte(15)));
+            GLLM_UNROLL
+            for (int token = 0; token < Tokens; ++token) {
+              dots[token][vector].add(magnitudes, shuffle(repeat(x[token].of_quad[2 * pair + half]), picks));
+            }
           }
         }
       }
@@ -96,7 +100,7 @@ struct SparseFp4Arithmetic {
   }
 
  private:
-  static constexpr uint32_t kSecondGroup = 0x04040000;  // has a quad's last two values
+  static constexpr uint32_t kSecondGroup = 0x44440000;  // has a quad's last two values
 
   struct Magnitudes {
     int8_t of_code[16];

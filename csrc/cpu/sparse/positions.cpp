@@ -11,11 +11,16 @@ namespace {
 
 constexpr int64_t kWordBytes = sizeof(uint32_t);
 
-// Between a step's nibbles and its word, in either direction: it transposes 4 x 4 pairs of bits.
-uint32_t transposed(uint32_t word) {
-  uint32_t result = 0;
-  for (int kept = 0; kept < kStepKept; ++kept) result |= (word >> 2 * kept & 3) << position_shift(kept);
-  return result;
+uint32_t word_of(uint32_t nibbles) {
+  uint32_t word = 0;
+  for (int kept = 0; kept < kStepKept; ++kept) word |= (nibbles >> 2 * kept & 3) << position_shift(kept);
+  return word;
+}
+
+uint32_t nibbles_of(uint32_t word) {
+  uint32_t nibbles = 0;
+  for (int kept = 0; kept < kStepKept; ++kept) nibbles |= (word >> position_shift(kept) & 3) << 2 * kept;
+  return nibbles;
 }
 
 int64_t first_word_of(int64_t row, int64_t columns) {
@@ -32,7 +37,7 @@ void pack_positions(const uint8_t* nibbles, int64_t rows, int64_t columns, uint8
     for (int64_t done = 0; done < row_bytes; done += kWordBytes, at += kStepPositionBytes) {
       uint32_t word = 0;
       if (row < rows) std::memcpy(&word, nibbles + row * row_bytes + done, std::min(kWordBytes, row_bytes - done));
-      word = transposed(word);
+      word = word_of(word);
       std::memcpy(at, &word, kWordBytes);
     }
   });
@@ -43,7 +48,7 @@ void unpack_positions(const uint8_t* positions, int64_t rows, int64_t columns, u
   parallel_for(rows, threads_for(rows * columns, threads), [&](int64_t row) {
     const RowPositions source(positions, row, columns);
     for (int64_t done = 0; done < row_bytes; done += kWordBytes) {
-      const uint32_t word = transposed(source.word(done / kWordBytes));
+      const uint32_t word = nibbles_of(source.word(done / kWordBytes));
       std::memcpy(nibbles + row * row_bytes + done, &word, std::min(kWordBytes, row_bytes - done));
     }
   });

@@ -2,8 +2,8 @@
 // these follow it.
 //
 // A tile has one word for each of its rows in each step, which is 16 kept values. Two bits say which column of its
-// group a value has, and lie in the same byte of the word as the value does of its quad. Any bits name a column of the
-// group, so no kernel needs to check them.
+// group a value has, and lie in the same nibble of the word as a 4-bit code does of its own. Any bits name a column of
+// the group, so no kernel needs to check them.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ inline constexpr int kStepKept = kStep / 2;
 inline constexpr int kStepPositionBytes = kTileRows * sizeof(uint32_t);
 
 // Of one of a step's kept values.
-[[gnu::always_inline]] constexpr int position_shift(int kept) { return kept % 4 * 8 + kept / 4 * 2; }
+[[gnu::always_inline]] constexpr int position_shift(int kept) { return kept % 4 * 8 + kept / 4 % 2 * 4 + kept / 8 * 2; }
 
 constexpr int64_t tile_position_bytes(int64_t columns) { return ceil_div(columns, kStep) * kStepPositionBytes; }
 constexpr int64_t position_bytes(int64_t rows, int64_t columns) {

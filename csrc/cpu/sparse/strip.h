@@ -63,7 +63,11 @@ class SparseStrip {
     }
   }
 
-  Words kept_codes(int step, int quad, int vector) const { return decoder(step, vector).codes(0, quad); }
+  // Two quads of 4-bit codes, in the low and the high nibbles.
+  Words code_pair(int step, int pair, int vector) const {
+    const int index = (2 * step + pair) * kTileVectors + vector % kTileVectors;
+    return load<Words>(record_ + vector / kTileVectors * next_.tile_stride + index * sizeof(Words));
+  }
   Floats scale(int step, int /*group*/, int vector) const { return scales_[step / (kSteps / kGroups)][vector]; }
 
   // These two fill a dense weight's panels, zeros included.
@@ -80,7 +84,7 @@ class SparseStrip {
   Words bytes(int step, int quad, int vector) const {
     constexpr int bias = operand_of(L.encoding).bias;
     const Words values = decoder(step, vector).template values<bias>(0, quad / 2);
-    const Words places = positions(step, vector) >> quad / 2 * 2 & in_each_byte(3);
+    const Words places = positions(step, vector) >> position_shift(quad / 2 * 4) & in_each_byte(3);
     auto result = as<Bytes>(splat(in_each_byte(bias)));
     GLLM_UNROLL
     for (int index = quad % 2 * 2; index < quad % 2 * 2 + 2; ++index) {

@@ -27,6 +27,8 @@ constexpr Kernels make_kernels(decltype(Kernels::prepare) prepare, int max_strea
           .panel = {}};
 }
 
+// The limits on streamed tokens are about where decoding again for each batch comes to cost more than a panel, on
+// Zen 3.
 template <FormatId Id, Precision P>
 constexpr SparseKernels::OfFormat kernels_of() {
   constexpr const Layout& L = kLayout<Id>;
@@ -37,10 +39,11 @@ constexpr SparseKernels::OfFormat kernels_of() {
     constexpr FormatId mxfp4 = id_of("mxfp4");
     constexpr Operand operand = operand_of(kEncoding<mxfp4>);
     static_assert(L.encoding.codebook == Codebook::fp4 && operand_of(L.encoding).bias == operand.bias);
-    return {make_kernels<L, SparseFp4Arithmetic, Int8PanelStep<operand.form>>(prepare_signed_choices, 16), mxfp4};
+    return {make_kernels<L, SparseFp4Arithmetic, Int8PanelStep<operand.form>>(prepare_signed_choices, 24), mxfp4};
   } else {
     constexpr auto prepare = P == Precision::int8 ? prepare_rounded_floats : prepare_floats;
-    return {make_kernels<L, SparseFloatArithmetic, FloatPanelStep>(prepare, 12), Id};
+    return {make_kernels<L, SparseFloatArithmetic, FloatPanelStep>(prepare, L.encoding.code == Code::real ? 24 : 8),
+            Id};
   }
 }
 
