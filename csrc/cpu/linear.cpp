@@ -14,6 +14,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/rounding.h"
 #include "cpu/sparse/kernels.h"
 #include "cpu/sparse/positions.h"
 #include "cpu/threads.h"
@@ -27,6 +28,9 @@ constexpr int64_t kPassTokens = 540;  // so that a band's sums take at most 135 
 constexpr int64_t kChunkColumns = int64_t{kChunkSteps} * kStep;
 constexpr int64_t kBandsPerThread = 4;  // at least, so that threads finish together
 
+static_assert(kChunkColumns % kLongestRun == 0);
+
+// int8 has kernels of its own. The other precisions round in f32, and take the exact ones.
 const Kernels& kernels_for(const Isa& isa, const Linear& call) {
   return (call.precision == Precision::int8 ? isa.int8 : isa.exact)[call.weight.format];
 }
@@ -69,10 +73,13 @@ class Pass {
 
   bool reads_activations_as(const Pass& other) const {
     return call_.x == other.call_.x && kernels_.prepare == other.kernels_.prepare &&
-           is_streamed_ == other.is_streamed_ && multipliers_.max_tokens == other.multipliers_.max_tokens;
+           call_.precision == other.call_.precision && run() == other.run() && is_streamed_ == other.is_streamed_ &&
+           multipliers_.max_tokens == other.multipliers_.max_tokens;
   }
 
   void prepare_batch(int64_t first, uint8_t* activations) const {
+    if (call_.precision != Precision::exact && call_.precision != Precision::int8)
+      return round_batch(first, activations);
     const int64_t columns = call_.weight.columns;
     const int count = batch_tokens(first);
     for (int64_t token = 0; token < count; ++token) {
@@ -106,6 +113,7 @@ class Pass {
   }
 
  private:
+  int run() const { return run_length(call_, positions_ != nullptr); }
   int64_t tile_sums() const { return tokens_ * kTileRows; }
   int64_t sums_bytes() const { return band_strips_ * multipliers_.tiles * tile_sums() * int64_t{sizeof(float)}; }
   int64_t panel_bytes() const { return int64_t{kChunkSteps} * kernels_.panel_step_bytes; }
@@ -120,6 +128,20 @@ class Pass {
     const int64_t index =
         is_streamed_ ? token * steps_ + step * batch_tokens(token) : step * tokens_ + token * chunk_steps(step);
     return index * kernels_.activation_step_bytes;
+  }
+
+  void round_batch(int64_t first, uint8_t* activations) const {
+    const int count = batch_tokens(first);
+    for (int64_t token = 0; token < count; ++token) {
+      const TokenRounder rounder(call_, positions_ != nullptr, first_token_ + first + token);
+      for (int64_t step = 0; step < steps_; step += kChunkSteps) {
+        const int64_t columns = std::min(kChunkColumns, call_.weight.columns - step * kStep);
+        float values[kChunkColumns];
+        rounder.round(step * kStep, columns, values);
+        kernels_.prepare(values, Real::f32, columns,
+                         activations + activation_offset(step, first) + token * kernels_.activation_step_bytes, count);
+      }
+    }
   }
 
   // Of one tile.

@@ -1,5 +1,6 @@
 """The CPU's kernels, on torch's threads."""
 
+import sys
 from typing import Any
 
 from torch import Tensor, get_num_threads
@@ -67,6 +68,10 @@ def attention(
     _native.attention(q, k, v, mask, key_lengths, causal, scale, window, softcap, out, get_num_threads())
 
 
+def round_activations(x: Tensor, precision: str, run: int, out: Tensor) -> None:
+    _native.round_activations(x, x.shape[-1], precision, run, out, get_num_threads())
+
+
 def linear(
     x: Tensor,
     packed: Tensor,
@@ -80,7 +85,7 @@ def linear(
 ) -> None:
     if format in lookup.BITS:
         tables = packed, lookup.BITS[format], rows, columns
-        lookup.linear(_lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
+        lookup.linear(sys.modules[__name__], _lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
         return
     if kept := kept_layout(format):
         _native.sparse_linear(x, packed, kept, rows, columns, bias, activation, precision, out, get_num_threads())
