@@ -53,7 +53,9 @@ struct SignedChoices {
   auto* step = static_cast<SignedChoices*>(steps);
   for (int64_t first = 0; first < columns; first += kStep, step += stride) {
     int8_t values[kStep];
-    step->scale = round_step(x, type, first, kStep, values);
+    Floats inputs[kStepVectors];
+    step->scale = scale_of_run<kStep>(x, type, first, kStep, inputs);
+    round_step(inputs, step->scale, values);
     GLLM_UNROLL
     for (ptrdiff_t quad = 0; quad < kStepKeptQuads; ++quad) {
       const auto eight = load<Eight>(values + 8 * quad);
