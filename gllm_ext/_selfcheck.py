@@ -10,7 +10,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from gllm_ext import ops
+from gllm_ext import ops, sparse
 from gllm_ext._formats import format_info
 from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES, PRECISIONS
 from gllm_ext._tensor import QuantizedTensor, embedding, linear
@@ -66,18 +66,21 @@ class FormatCheck:
         self._random = torch.Generator().manual_seed(0)
         self._blocks = self._random_blocks()
         with cpu_isa("reference"):
-            self._cases = list(self._make_cases(QuantizedTensor.from_blocks(self._blocks, format)))
+            self._cases = list(self._make_cases(self._weight_on("cpu")))
 
     def __len__(self) -> int:
         return len(self._cases)
 
     def failures(self, device: torch.device | str) -> list[str]:
-        weight = QuantizedTensor.from_blocks(self._blocks.to(device), self._format)
+        weight = self._weight_on(device)
         return [
             f"{self._format}: {case.name}"
             for case in self._cases
             if not ((case.run(weight).cpu().double() - case.expected.double()).abs() <= case.tolerance).all()
         ]
+
+    def _weight_on(self, device: torch.device | str) -> QuantizedTensor:
+        return QuantizedTensor.from_blocks(self._blocks.to(device), self._format)
 
     def _random_blocks(self) -> Tensor:
         """Random bytes, kept to blocks of similar size, so that an error in any one of them shows in a sum."""
@@ -94,7 +97,7 @@ class FormatCheck:
     def _make_cases(self, weight: QuantizedTensor) -> Iterator[_Case]:
         floats = weight.dequantize()
         indices = torch.randint(_ROWS, (5,), generator=self._random)
-        yield _Case("to_blocks", QuantizedTensor.to_blocks, self._blocks)
+        yield _Case("to_blocks", QuantizedTensor._blocks, self._blocks)
         yield _Case("row lookup", lambda other: embedding(indices.to(other.device), other), floats[indices])
         others = cycle(name for name in PRECISIONS if name not in ("auto", *_USUAL_PRECISIONS))
         for dtype in COMPUTE_DTYPES:
@@ -107,6 +110,22 @@ class FormatCheck:
                     product = partial(_product, bias=bias, activation=activation, precision=precision)
                     name = f"linear of {tokens} tokens in {dtype}, precision {precision}"
                     yield _Case(name, partial(product, x), product(x.float(), weight), _TOLERANCES[dtype] * size)
+
+
+class SparseFormatCheck(FormatCheck):
+    """The same for a 2:4 format, whose bytes cannot be random."""
+
+    def _weight_on(self, device: torch.device | str) -> QuantizedTensor:
+        return QuantizedTensor.from_parts(
+            self._format,
+            self._weight.shape,
+            **{name: part.to(device) for name, part in self._weight.to_parts().items()},
+        )
+
+    def _random_blocks(self) -> Tensor:
+        floats = torch.randn(_ROWS, _COLUMNS, generator=self._random)
+        self._weight = sparse.compress(sparse.prune(floats), self._format)
+        return self._weight._blocks()
 
 
 class OperatorCheck:

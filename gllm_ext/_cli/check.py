@@ -8,8 +8,8 @@ import torch
 from gllm_ext import _native
 from gllm_ext._devices import device_info, usable_gpus
 from gllm_ext._errors import DeviceNotFoundError, Error
-from gllm_ext._formats import LAYOUTS
-from gllm_ext._selfcheck import FormatCheck, OperatorCheck, cpu_isa
+from gllm_ext._formats import LAYOUTS, SPARSE_LAYOUTS
+from gllm_ext._selfcheck import FormatCheck, OperatorCheck, SparseFormatCheck, cpu_isa
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     torch.set_float32_matmul_precision("highest")  # The environment may have allowed TF32.
-    checks: list[FormatCheck | OperatorCheck] = [*map(FormatCheck, LAYOUTS), OperatorCheck()]
+    checks: list[FormatCheck | OperatorCheck] = [
+        *map(FormatCheck, LAYOUTS),
+        *map(SparseFormatCheck, SPARSE_LAYOUTS),
+        OperatorCheck(),
+    ]
     failures = 0
     for isa, is_supported in _native.isas().items():
         if is_supported and isa != "reference":

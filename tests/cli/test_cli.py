@@ -194,6 +194,7 @@ def test_a_closed_pipe_ends_quietly():
 
 def test_check_passes_and_notices_a_wrong_kernel(run, monkeypatch):
     monkeypatch.setattr(check, "LAYOUTS", ["q4_k", "f16"])
+    monkeypatch.setattr(check, "SPARSE_LAYOUTS", ["nvfp4_2of4"])
     assert re.search(r"cpu \(.*\): (\d+) of \1 right", run("check").out)
 
     def slightly_off(x, *arguments, **options):
@@ -202,6 +203,7 @@ def test_check_passes_and_notices_a_wrong_kernel(run, monkeypatch):
     monkeypatch.setattr(_selfcheck, "linear", slightly_off)
     output = run("check", status=1)
     assert "wrong: q4_k: linear of 1 tokens in torch.float32" in output.out
+    assert "wrong: nvfp4_2of4: linear of 1 tokens" in output.out
     assert "results differ from the reference" in output.err
 
 
@@ -210,5 +212,6 @@ def test_check_notices_a_wrong_operator(run, monkeypatch):
         return gllm_ext.ops.silu(x) + (gllm_ext.device_info().capability != "reference") * 0.001
 
     monkeypatch.setattr(check, "LAYOUTS", [])
+    monkeypatch.setattr(check, "SPARSE_LAYOUTS", [])
     monkeypatch.setattr(_selfcheck, "_OPERATORS", [("silu", slightly_off, [(3, 50)])])
     assert "wrong: silu in torch.float32" in run("check", status=1).out

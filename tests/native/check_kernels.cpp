@@ -9,6 +9,8 @@
 #include "cpu/linear.h"
 #include "cpu/reference/reference.h"
 #include "cpu/repack.h"
+#include "cpu/sparse/kernels.h"
+#include "cpu/sparse/positions.h"
 #include "each_isa.h"
 #include "gllm/real.h"
 
@@ -23,6 +25,7 @@ struct Weight {
   std::vector<uint8_t> packed;
   std::vector<float> floats;
   PackedMatrix matrix;
+  std::vector<uint8_t> positions = {};  // if it is 2:4
 };
 
 // Random bytes, kept to blocks of similar size, so that an error in any one of them shows in a sum.
@@ -48,6 +51,24 @@ Weight random_weight(FormatId id, int64_t rows, int64_t columns) {
   return weight;
 }
 
+Weight random_sparse_weight(FormatId id, int64_t rows, int64_t columns) {
+  constexpr uint8_t kPatterns[] = {0x4, 0x8, 0xc, 0x9, 0xd, 0xe};
+  Weight weight = random_weight(id, rows, columns / 2);
+  std::vector<uint8_t> nibbles(rows * columns / 8);
+  std::vector<float> floats(rows * columns);
+  for (int64_t group = 0; group < rows * columns / 4; ++group) {
+    const uint8_t nibble = kPatterns[generator() % 6];
+    nibbles[group / 2] |= nibble << group % 2 * 4;
+    floats[4 * group + nibble % 4] = weight.floats[2 * group];
+    floats[4 * group + nibble / 4] = weight.floats[2 * group + 1];
+  }
+  weight.floats = floats;
+  weight.matrix.columns = columns;
+  weight.positions.resize(cpu::position_bytes(rows, columns));
+  cpu::pack_positions(nibbles.data(), rows, columns, weight.positions.data(), kThreads);
+  return weight;
+}
+
 std::vector<uint8_t> random_reals(int64_t count, Real type) {
   std::vector<uint8_t> array(count * size_of(type));
   std::normal_distribution<float> normal;
@@ -65,9 +86,14 @@ bool matches(const cpu::Isa& isa, const Weight& weight, int64_t tokens, Precisio
   std::vector<uint8_t> actual(tokens * rows * size_of(type));
   std::vector<uint8_t> expected(actual.size());
   Linear call{x.data(), weight.matrix, bias.data(), actual.data(), tokens, type, type, activation, precision};
-  cpu::linear(isa, call, kThreads);
+  const uint8_t* positions = weight.positions.empty() ? nullptr : weight.positions.data();
+  if (positions != nullptr) {
+    cpu::sparse_linear(isa, call, positions, kThreads);
+  } else {
+    cpu::linear(isa, call, kThreads);
+  }
   call.y = expected.data();
-  cpu::reference::linear(call, kThreads);
+  cpu::reference::linear(call, kThreads, positions);
 
   const float tolerance = type == Real::f32 ? 1e-4f : type == Real::f16 ? 1e-2f : 2e-2f;
   for (int64_t i = 0; i < tokens * rows; ++i) {
@@ -79,8 +105,9 @@ bool matches(const cpu::Isa& isa, const Weight& weight, int64_t tokens, Precisio
     const float ours = load_real(actual.data(), type, i);
     const float wanted = load_real(expected.data(), type, i);
     if (std::isnan(wanted) ? std::isnan(ours) : std::fabs(ours - wanted) <= tolerance * std::sqrt(squares)) continue;
-    std::printf("%s %s, %d tokens, precision %d: output %d is %g, not %g\n", isa.name, kFormats[format].name,
-                static_cast<int>(tokens), static_cast<int>(precision), static_cast<int>(i), ours, wanted);
+    std::printf("%s %s%s, %d tokens, precision %d: output %d is %g, not %g\n", isa.name, kFormats[format].name,
+                positions != nullptr ? " 2:4" : "", static_cast<int>(tokens), static_cast<int>(precision),
+                static_cast<int>(i), ours, wanted);
     return false;
   }
   return true;
@@ -105,6 +132,16 @@ int count_mismatches(const cpu::Isa& isa) {
     const auto other = static_cast<Precision>(static_cast<int>(Precision::int4) + id % 6);
     mismatches += !matches(isa, weight, 2 + id % 2 * 13, other, Real::f32, Activation::none);
     ++cases;
+  }
+  for (FormatId id = 0; id < kFormatCount; ++id) {
+    if (!cpu::can_be_kept(id)) continue;
+    const Weight weight = random_sparse_weight(id, 35, 2 * round_up(140, kFormats[id].block));
+    for (const Precision precision : {Precision::exact, Precision::int8}) {
+      for (const int tokens : {1, 2, 3, 8, 25}) {
+        mismatches += !matches(isa, weight, tokens, precision, Real::f32, Activation::none);
+        ++cases;
+      }
+    }
   }
   std::printf("%s: %d cases, %d mismatches\n", isa.name, cases, mismatches);
   return mismatches;

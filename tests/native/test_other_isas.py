@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from gllm_ext._formats import LAYOUTS
+from gllm_ext._formats import LAYOUTS, SPARSE_LAYOUTS
 
 HERE = Path(__file__).parent
 # The architecture that is not this one, its ISA under qemu, and a processor model without that ISA.
@@ -25,7 +25,7 @@ class Check(NamedTuple):
 
 
 CHECKS = [
-    Check("check_kernels", 25 * len(LAYOUTS)),
+    Check("check_kernels", 25 * len(LAYOUTS) + 10 * len(SPARSE_LAYOUTS)),
     Check("check_attention", 36),
     Check("check_rows", 615),
 ]

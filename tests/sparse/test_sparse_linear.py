@@ -8,21 +8,16 @@ import gllm_ext
 from gllm_ext import _native
 from gllm_ext._formats import kept_layout
 from support.products import ACTIVATIONS, TOLERANCES
+from support.rounding import ROUNDING_PRECISIONS, rounded, run_of
 from support.sparse import KEPT_FORMATS, PATTERNS, random_sparse_weight
 
 formats = pytest.mark.parametrize("format", KEPT_FORMATS)
 precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
 
 
-def rounded_to_int8(x):
-    runs = F.pad(x.float(), (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
-    scale = runs.abs().amax(-1, keepdim=True) / 127
-    return ((runs / scale).round().double() * scale).flatten(-2)[..., : x.shape[-1]]
-
-
 def check(x, weight, floats, bias=None, activation=None, precision="exact"):
     actual = gllm_ext.linear(x, weight, bias, activation=activation, precision=precision)
-    seen = rounded_to_int8(x) if precision == "int8" else x.double()
+    seen = rounded(x, precision, run_of(precision, weight._layout)).double()
     floats, bias = floats.double(), torch.zeros(len(floats)).double() if bias is None else bias.double()
     expected = ACTIVATIONS[activation](seen @ floats.T + bias)
     size = (seen.square() @ floats.square().T + bias.square()).sqrt()
@@ -34,7 +29,7 @@ def check(x, weight, floats, bias=None, activation=None, precision="exact"):
 @precisions
 def test_every_kernels_token_count(isa, format, precision):
     weight, floats = random_sparse_weight(format, 83, 712)
-    for tokens in [*range(20), 67]:
+    for tokens in [*range(11), *range(23, 31), 67]:
         check(torch.randn(tokens, 712), weight, floats, precision=precision)
 
 
@@ -53,8 +48,16 @@ def test_each_of_the_six_patterns(isa, format, precision, pattern):
 def test_awkward_sizes(isa, format, precision):
     for rows, columns in (1, 1), (2, 7), (16, 24), (33, 32), (15, 97), (49, 264), (5, 2050):
         weight, floats = random_sparse_weight(format, rows, columns)
-        for tokens in 1, 5, 21:
+        for tokens in 1, 5, 27:
             check(torch.randn(tokens, columns), weight, floats, precision=precision)
+
+
+@formats
+@pytest.mark.parametrize("precision", ROUNDING_PRECISIONS)
+def test_every_precision(isa, format, precision):
+    weight, floats = random_sparse_weight(format, 19, 602)
+    for tokens in 1, 3, 27:
+        check(torch.randn(tokens, 602), weight, floats, precision=precision)
 
 
 @formats
