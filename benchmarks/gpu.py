@@ -1,4 +1,4 @@
-"""Times `gllm_ext.linear` on a GPU, beside cuBLAS, torch's int4 kernel and a copy; see docs/performance.md."""
+"""Times `gllm_ext.linear` on a GPU, beside cuBLAS, torch's int4 and FP8 kernels and a copy; see docs/performance.md."""
 
 import argparse
 import os
@@ -21,6 +21,9 @@ SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
 TOKEN_COUNTS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096]
 FOUR_BIT = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
 INT4_GROUP = 32
+# What rounding normal activations may do to a product, as a share of its norm.
+NARROW = {"int8": 0.02, "int4": 0.15, "fp8_e4m3": 0.04, "mxfp8": 0.04, "mxfp4": 0.15, "nvfp4": 0.15}
+FORMAT_OF_DTYPE = {torch.float16: "f16", torch.bfloat16: "bf16"}
 Call = Callable[[], object]
 
 
@@ -73,9 +76,9 @@ class Bench:
         copies = self.rotated_bytes // sum(operand.nbytes for operand in operands) + 1
         return self.device_seconds([partial(multiply, *map(torch.clone, operands)) for _ in range(copies)])
 
-    def plan(self, format: str, tokens: int, rows: int, columns: int) -> gllm_ext.Plan:
+    def plan(self, format: str, tokens: int, rows: int, columns: int, precision: str = "auto") -> gllm_ext.Plan:
         arch = "sm_90" if self.is_rehearsal else None
-        return gllm_ext.explain(format, tokens, rows, columns, dtype=self.dtype, arch=arch)
+        return gllm_ext.explain(format, tokens, rows, columns, dtype=self.dtype, precision=precision, arch=arch)
 
     def weight(self, format: str, rows: int, columns: int) -> gllm_ext.QuantizedTensor:
         some = random_blocks(format, min(rows, 512), columns).to(self.device)
@@ -130,6 +133,55 @@ def products(bench: Bench, formats: Sequence[str], token_counts: Sequence[int]) 
         print("\n4 bits, up to 16 tokens: at least {:.0%} of copy bandwidth, at {} (target 85%).".format(*min(shares)))
     if ratios:
         print("\n4 bits, any size: at least {:.2f}x cuBLAS, at {} (target 0.9x).".format(*min(ratios)))
+
+
+def scaled_mm_seconds(bench: Bench, x: torch.Tensor, rows: int) -> float:
+    """With a scale for each tensor, which is its fastest, and with x in FP8 already, where ours has to round it."""
+    one, codes = torch.ones((), device=bench.device), x.to(torch.float8_e4m3fn)
+    with FakeTensorMode(allow_non_fake_inputs=True) if bench.is_rehearsal else nullcontext():
+        weight = torch.randn(rows, x.shape[1], device=bench.device).to(codes.dtype)
+        return bench.rotated_seconds(
+            lambda weight: torch._scaled_mm(codes, weight.T, one, one, out_dtype=x.dtype), weight
+        )
+
+
+def narrow_products(bench: Bench, token_counts: Sequence[int]) -> None:
+    """Each precision with its own format, and 2:4. Those that this GPU would give to a wider unit are left out."""
+    own_format = FORMAT_OF_DTYPE[bench.dtype]
+    cases = [(name, name) for name in NARROW] + [(f"{own_format}_2of4", "exact"), ("fp8_e4m3_2of4", "fp8_e4m3")]
+    has_fp8 = bench.plan("fp8_e4m3", 64, 256, 256, "fp8_e4m3").input == "fp8_e4m3"
+    print("\n| weight | tokens | format | precision | plan | µs | planned µs | against cuBLAS | torch._scaled_mm |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    fp8_ratios, sparse_ratios = [], []
+    for rows, columns in bench.shapes[:3]:
+        floats = gllm_ext.sparse.prune(torch.randn(rows, columns, dtype=bench.dtype, device=bench.device))
+        weights = {format: gllm_ext.quantize(floats, format) for format, _ in cases}
+        for tokens in token_counts:
+            x = torch.randn(tokens, columns, dtype=bench.dtype, device=bench.device)
+            dense = bench.rotated_seconds(partial(F.linear, x), floats)
+            scaled = scaled_mm_seconds(bench, x, rows) if has_fp8 else None
+            for format, precision in cases:
+                plan, weight = bench.plan(format, tokens, rows, columns, precision), weights[format]
+                if plan.input != (own_format if precision == "exact" else precision):
+                    continue
+                multiply, expected = partial(gllm_ext.linear, x, precision=precision), x.float() @ weight.dequantize().T
+                if not (multiply(weight) - expected).norm() < NARROW.get(precision, 0.02) * expected.norm():
+                    raise SystemExit(f"{format} is wrong at {rows}x{columns} for {tokens} tokens")
+                ours, place = bench.rotated_seconds(multiply, weight), f"{rows}x{columns} and {tokens} tokens"
+                against_fp8 = scaled / ours if scaled and precision == "fp8_e4m3" else None
+                cells = [f"{rows}x{columns}", str(tokens), format, precision, describe(plan), f"{ours * 1e6:.1f}"]
+                cells += [
+                    f"{plan.cost * 1e6:.1f}",
+                    f"{dense / ours:.2f}x",
+                    f"{against_fp8:.2f}x" if against_fp8 else "",
+                ]
+                print("| " + " | ".join(cells) + " |", flush=True)
+                fp8_ratios += [(against_fp8, place)] * (format == "fp8_e4m3")
+                sparse_ratios += [(dense / ours, place)] * (precision == "exact")
+    if fp8_ratios:
+        print("\nFP8: at least {:.2f}x torch._scaled_mm, at {} (target on an H100: 1.0x).".format(*min(fp8_ratios)))
+    if sparse_ratios:
+        print("\n2:4: at least {:.2f}x dense cuBLAS, at {} (target on an H100: 1.5x).".format(*min(sparse_ratios)))
 
 
 def describe(plan: gllm_ext.Plan) -> str:
@@ -204,6 +256,7 @@ def main() -> None:
     bench = Bench(args.rehearse, getattr(torch, args.dtype))
     with torch.no_grad():
         products(bench, args.formats, args.tokens)
+        narrow_products(bench, [tokens for tokens in args.tokens if tokens in (16, 128, 512, 4096)])
         paths(bench)
         launch_overhead(bench)
         crossover(bench)

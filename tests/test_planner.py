@@ -118,7 +118,7 @@ def test_other_names_and_later_gpus(arch, unit):
 
 @pytest.mark.parametrize(("sm75", "sm80", "family"), [("sm_75", "sm_80", "sm80"), ("sm_75", "sm_120a", "sm75")])
 def test_a_build_without_the_gpus_own_loop_says_so(sm75, sm80, family):
-    built = {"sm70": "compute_75", "sm75": sm75, "sm80": sm80, "sm90": "", "sm100": "sm_100a"}
+    built = {"sm70": "compute_75", "sm75": sm75, "sm80": sm80, "sm90": "", "sm100": "sm_100a", "sm100a": "sm_100a"}
     plan = plan_for(target_of(90, 114, tuple(built.items())), "q4_0", 64, 4096, 4096, torch.float16)
     assert (plan.unit, plan._family) == ("mma", family)
     assert "lacks the main loop of sm_90" in plan.reason
@@ -168,3 +168,67 @@ def test_without_an_arch_it_needs_a_gpu():
     else:
         with pytest.raises(gllm_ext.DeviceNotFoundError, match="give explain an arch"):
             explain("q4_0", 1, 64, 64)
+
+
+NATIVE_PRECISIONS = {
+    70: "",
+    75: "int8 int4",
+    80: "int8 int4",
+    86: "int8 int4",
+    89: "int8 int4 fp8_e4m3 fp8_e5m2",
+    90: "int8 fp8_e4m3 fp8_e5m2",
+    100: "int8 fp8_e4m3 fp8_e5m2 mxfp8 mxfp4 nvfp4",
+    103: "fp8_e4m3 fp8_e5m2 mxfp8 mxfp4 nvfp4",
+    120: "int8 fp8_e4m3 fp8_e5m2 mxfp8 mxfp4 nvfp4",
+}
+
+
+@pytest.mark.parametrize("sm", NATIVE_PRECISIONS)
+@pytest.mark.parametrize("precision", ["int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4"])
+def test_a_precision_takes_the_unit_that_has_it_or_says_that_a_wider_one_stands_in(sm, precision):
+    narrow, auto = (explain(precision, 128, 8192, 8192, precision=p, arch=f"sm_{sm}") for p in (precision, "auto"))
+    assert (auto.input, narrow.unit) == ("f16", auto.unit)
+    if precision in NATIVE_PRECISIONS[sm].split():
+        assert (narrow.input, "wider" in narrow.reason) == (precision, False)
+        assert f"gemm_{narrow.unit} in {precision}" in str(narrow)
+    else:
+        assert narrow.input == "f16"
+        assert f"sm_{sm} has no {precision} tensor cores, so a wider unit" in narrow.reason
+        assert narrow.cost > auto.cost
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "precision", "why"),
+    [
+        ("q6_k", 64, "int8", "no mma kernel takes this format"),
+        ("int8", 8, "int8", "so few tokens"),
+        ("q4_0", 64, "int4", "no mma"),
+    ],
+)
+def test_other_reasons_for_a_wider_unit(format, tokens, precision, why):
+    assert why in explain(format, tokens, 4096, 4096, precision=precision, arch="sm_89").reason
+
+
+def test_a_build_without_the_narrow_kernels_says_so():
+    built = {"sm70": "compute_75", "sm75": "sm_75", "sm80": "sm_80", "sm89": ""}
+    plan = plan_for(
+        target_of(89, 128, tuple(built.items())), "_e4m3x128", 64, 4096, 4096, torch.float16, False, "fp8_e4m3"
+    )
+    assert (plan.input, plan.reason.partition(",")[0]) == ("f16", "this build lacks the fp8_e4m3 kernels of sm_89")
+
+
+def test_the_cost_model_knows_the_rate_of_each_precision_and_of_sparsity():
+    def cost(format, precision):
+        return explain(format, 4096, 8192, 8192, precision=precision, arch="sm_120").cost
+
+    assert cost("nvfp4", "nvfp4") < cost("fp8_e4m3", "fp8_e4m3") < 0.75 * cost("f16", "auto")
+    assert cost("f16_2of4", "auto") < 0.75 * cost("f16", "auto")
+    assert cost("fp8_e4m3_2of4", "fp8_e4m3") < 0.75 * cost("fp8_e4m3", "fp8_e4m3")
+
+
+@pytest.mark.parametrize("sm", NATIVE_PRECISIONS)
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_sparse_tensor_cores_begin_with_sm80(sm, tokens):
+    plan = explain("f16_2of4", tokens, 4096, 4096, arch=f"sm_{sm}")
+    assert plan.is_sparse == (sm >= 80) == plan.kernel.startswith("gemm")
+    assert plan.is_sparse or "no sparse tensor core" in plan.reason

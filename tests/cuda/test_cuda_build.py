@@ -13,8 +13,9 @@ from gllm_ext._devices import cuda_targets
 from support.attention import call_each_cuda_kernel
 from support.blocks import FORMATS, random_weight
 from support.cards import EmulatedCard, built_sms, module_path
-from support.gemms import distinct_kernels, gemm_name
+from support.gemms import distinct, distinct_kernels, gemm_name, narrow_and_sparse_gemms
 from support.machine_code import demangled
+from support.narrow import weight_in
 from support.operators import CASES
 from support.parts import make
 from support.products import TOLERANCES
@@ -47,14 +48,22 @@ def test_targets(arch_list, gpus, known, targets):
 @pytest.mark.parametrize(
     ("targets", "families"),
     [
-        ("sm_75 sm_80", "compute_75 | sm_75 | sm_80 |  | "),
-        ("sm_70 sm_90a", "sm_70 |  | compute_80 | sm_90a | "),
-        ("compute_90 sm_90a sm_103a", "compute_75 |  | compute_90 | sm_90a | sm_103a"),
-        ("sm_100a sm_120a", "compute_75 |  | compute_80 sm_120a |  | sm_100a"),
+        ("sm_75 sm_80", "sm70: compute_75, sm75: sm_75, sm80: sm_80"),
+        ("sm_70 sm_90a", "sm70: sm_70, sm80: compute_80, sm90: sm_90a"),
+        ("sm_86 sm_89", "sm70: compute_75, sm80: sm_86 sm_89, sm89: sm_89"),
+        (
+            "compute_90 sm_90a sm_103a",
+            "sm70: compute_75, sm80: compute_90, sm89: compute_90, sm90: sm_90a, sm100: sm_103a",
+        ),
+        (
+            "sm_100a sm_120a",
+            "sm70: compute_75, sm80: compute_80 sm_120a, sm89: sm_120a, sm120: sm_120a, "
+            "sm100: sm_100a, sm100a: sm_100a",
+        ),
     ],
 )
 def test_each_family_is_compiled_only_where_it_can_run(targets, families):
-    assert " | ".join(map(" ".join, by_family(targets.split()).values())) == families
+    assert ", ".join(f"{name}: {' '.join(own)}" for name, own in by_family(targets.split()).items() if own) == families
 
 
 @pytest.mark.parametrize(("arch_list", "message"), [("sm_80", "holds 'sm_80'"), ("7.0", "choices are 7.5, 8.0")])
@@ -86,6 +95,7 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
     for format in FORMATS:
         emulated.run(launch_all_but_gemms, random_weight(format, 1, 256)[0])
     emulated.run(launch_all_but_gemms, make("squeeze4")[0])
+    emulated.run(lambda w: gllm_ext.linear(torch.ones(8), w, precision="int4"), weight_in("f32:2of4", 1, 8)[0])
     for case in CASES.values():
         emulated.run(case.run, *case.inputs((1, 1, 8)))
     call_each_cuda_kernel(emulated)
@@ -95,10 +105,14 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
             for cluster in (1, 2) if gemm.family.is_persistent else (1,):
                 x, weight = torch.ones(1, 288, dtype=gemm.dtype), random_weight(format, 130, 288)[0]
                 gemm.run(emulated, x, weight, parts=2, cluster=cluster)
+    for gemm in distinct(narrow_and_sparse_gemms(target)):
+        weight = weight_in(gemm.format, 1, 1)[0]
+        gemm.run(emulated, torch.ones(1, weight.shape[1], dtype=gemm.dtype), weight)
 
     shipped = set(demangled(map(bytes.decode, re.findall(rb"\.entry (\w+)", module_path().read_bytes()))))
     others = {launch.kernel for launch in emulated.gpu.launches if not gemm_name(launch.kernel)}
     # TF32's pass and attention's four prompt kernels in bf16 need SM80, and its four in f16 need SM75.
-    unusable = 5 * (emulated.gpu.sm < 80) + 4 * (emulated.gpu.sm < 75)
+    # So does the encoding of activations.
+    unusable = 5 * (emulated.gpu.sm < 80) + 5 * (emulated.gpu.sm < 75)
     assert len(others) + unusable == sum(not gemm_name(kernel) for kernel in shipped)
     assert calibration.uncalibrated(emulated.gpu.launches) == []

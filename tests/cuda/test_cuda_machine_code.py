@@ -13,7 +13,7 @@ from gllm_ext._planner.costs import gemv_plan
 from gllm_ext._planner.occupancy import resident_blocks
 from gllm_ext._planner.plan import Product
 from support.blocks import FORMATS, INTEGER_FORMATS
-from support.gemms import distinct_kernels, gemm_name, gemms
+from support.gemms import distinct, distinct_kernels, gemm_name, gemms, narrow_and_sparse_gemms
 from support.machine_code import disassemble, resources
 
 STRICT = Path(__file__).parents[2] / "csrc" / "cuda" / "strict.py"
@@ -35,6 +35,32 @@ INSTRUCTIONS = {
         dict.fromkeys((F16, BF16, F32), "UTCHMMA"),
         [*TMA_RINGS, "STTM", "LDTM", r"UTCBAR\.MULTICAST"],
     ),
+}
+
+# The same for the other inputs, by unit. A sparse form has .SP in it, but on tcgen05, where a descriptor says so.
+NATIVE = {
+    "mma": {
+        **{"f16": r"HMMA\.SP\.16832\.F32$", "bf16": r"HMMA\.SP\.16832\.F32\.BF16"},
+        **{"int8": r"IMMA\.(8816|16832)\.S8\.S8", "int4": r"IMMA\.(8832|16864)\.S4\.S4"},
+        **{
+            "fp8_e4m3": r"QMMA\.(SP\.16864|16832)\.F32\.E\dM\d\.E4M3$",
+            "mxfp8": r"QMMA\.SF\.16832\.F32\.E4M3\.E4M3\.E8",
+        },
+        "fp8_e5m2": r"QMMA\.(SP\.16864|16832)\.F32\.E\dM\d\.E5M2$",
+        "mxfp4": r"OMMA\.SF\.(SP\.168128|16864)\.F32\.E2M1\.E2M1\.E8",
+        "nvfp4": r"OMMA\.SF\.(SP\.168128|16864)\.F32\.E2M1\.E2M1\.UE4M3\.4X",
+    },
+    "wgmma": {
+        **{"f16": r"HGMMA\.SP\.64x\d+x32\.F32$", "bf16": r"HGMMA\.SP\.64x\d+x32\.F32\.BF16"},
+        "int8": r"IGMMA\.64x\d+x32\.S8\.S8",
+        "fp8_e4m3": r"QGMMA\.(SP\.64x\d+x64|64x\d+x32)\.F32\.E\dM\d\.E4M3",
+        "fp8_e5m2": r"QGMMA\.(SP\.64x\d+x64|64x\d+x32)\.F32\.E\dM\d\.E5M2",
+    },
+    "tcgen05": {
+        **dict.fromkeys(("f16", "bf16"), "UTCHMMA"),
+        **dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "mxfp8"), "UTCQMMA"),
+        **{"int8": "UTCIMMA", "mxfp4": "UTCOMMA$", "nvfp4": r"UTCOMMA\.4X"},
+    },
 }
 
 
@@ -62,10 +88,30 @@ def test_the_main_loop_has_the_intended_instructions(emulated):
             assert waits == steps // 4 + 1
 
 
+def test_narrow_and_sparse_products_are_native_instructions(emulated):
+    sm, used_by = emulated.gpu.sm, resources_of_gemms(emulated.gpu.sm)
+    chosen = {used_by[gemm.name].symbol: gemm for gemm in distinct(narrow_and_sparse_gemms(emulated.target))}
+    assert bool(chosen) == (sm >= 75)
+    listings = disassemble(sm, chosen) if chosen else {}
+    for symbol, gemm in chosen.items():
+        unit, opcodes = gemm.family.unit, listings[symbol]
+        products = [opcode for opcode in opcodes if re.match(r"\w+MMA\b", opcode)]
+        if gemm.input == "int4" and "int4" not in emulated.target.architecture.speedups:
+            assert not any("S4" in opcode for opcode in products), "the planner could use this one"
+            continue
+        assert products, gemm
+        assert all(re.match(NATIVE[unit][gemm.input], opcode) for opcode in products), (gemm, set(products))
+        if unit != "tcgen05":
+            assert {".SP." in opcode for opcode in products} == {gemm.format.endswith(":2of4")}, gemm
+        if unit == "wgmma":
+            assert sum("WARPGROUP.DEPBAR" in opcode for opcode in opcodes) <= len(products) // 4 + 1, gemm
+
+
 def test_the_planner_knows_each_gemms_registers_and_occupancy(emulated):
     sm, target = emulated.gpu.sm, emulated.target
     used_by = resources_of_gemms(sm)
     planned = [gemm for format in FORMATS for gemm in gemms(target, target.families[0], format)]
+    planned += narrow_and_sparse_gemms(target)
     assert {gemm.name for gemm in planned} == set(used_by)
     for gemm in planned:
         used, tiling = used_by[gemm.name], gemm.tiling
