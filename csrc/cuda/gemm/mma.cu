@@ -52,40 +52,44 @@ struct Tokens {
 };
 
 template <Tiling T, int Tiles = T.warp_tiles()>
-__device__ inline void multiply_slice(const Operands (&a)[Tiles], ptx::Shared x, float4 (&sums)[Tiles][T.tokens / 8]) {
-  constexpr bool kIsPromoted = T.mode.is_promoted();
-  constexpr int kRunSteps = kIsPromoted ? kSliceSteps / T.mode.slice_runs() : 1;
+__device__ inline void multiply(const Operands (&a)[Tiles], ptx::Shared x, float4 (&sums)[Tiles][T.tokens / 8]) {
+#pragma unroll
+  for (int step = 0; step < kSliceSteps; ++step) {
+#pragma unroll
+    for (int first = 0; first < T.tokens / 8; first += 2) {
+      const Tokens<T> b(x, threadIdx.x % kLanes, step, first);
+#pragma unroll
+      for (int i = 0; i < 2 * Tiles; ++i) {
+        sums[i / 2][first + i % 2] = b.times(a[i / 2], step, i % 2, sums[i / 2][first + i % 2]);
+      }
+    }
+  }
+}
+
+// Stopping at the last token also keeps ptxas from starting all products at once, and spilling their sums.
+template <Tiling T>
+__device__ inline void multiply_and_promote(const Operands& a, ptx::Shared x, uint32_t tokens,
+                                            float4 (&sums)[T.tokens / 8]) {
+  constexpr int kRunSteps = kSliceSteps / T.mode.slice_runs();
   // An integer that is added to this float's bits is added to its value. Up to SM80 a conversion takes 8 cycles.
   constexpr float kStart = T.mode.is_integer() ? 0x1.8p23f : 0;
 #pragma unroll
-  for (int run = 0; run < kSliceSteps / kRunSteps; ++run) {
+  for (int first = 0; first < T.tokens / 8; first += 2) {
+    if (first > 0 && 8 * first >= tokens) break;
 #pragma unroll
-    for (int first = 0; first < T.tokens / 8; first += 2) {
-      float4 partial[2 * Tiles];
-#pragma unroll
-      for (int i = 0; i < 2 * Tiles; ++i) {
-        partial[i] = kIsPromoted ? float4{kStart, kStart, kStart, kStart} : sums[i / 2][first + i % 2];
-      }
+    for (int run = 0; run < T.mode.slice_runs(); ++run) {
+      float4 partial[2] = {{kStart, kStart, kStart, kStart}, {kStart, kStart, kStart, kStart}};
 #pragma unroll
       for (int step = run * kRunSteps; step < (run + 1) * kRunSteps; ++step) {
         const Tokens<T> b(x, threadIdx.x % kLanes, step, first);
 #pragma unroll
-        for (int i = 0; i < 2 * Tiles; ++i) partial[i] = b.times(a[i / 2], step, i % 2, partial[i]);
+        for (int i = 0; i < 2; ++i) partial[i] = b.times(a, step, i, partial[i]);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if constexpr (kIsPromoted) {
-          const TokenFactors<T> factors(factors_of<T>(x), run, first + i);
-#pragma unroll
-          for (int tile = 0; tile < Tiles; ++tile) {
-            const float4 four = partial[2 * tile + i];
-            factors.promote(float4{four.x - kStart, four.y - kStart, four.z - kStart, four.w - kStart},
-                            a[tile].runs[run], sums[tile][first + i]);
-          }
-        } else {
-#pragma unroll
-          for (int tile = 0; tile < Tiles; ++tile) sums[tile][first + i] = partial[2 * tile + i];
-        }
+        const float4 four = {partial[i].x - kStart, partial[i].y - kStart, partial[i].z - kStart,
+                             partial[i].w - kStart};
+        TokenFactors<T>(factors_of<T>(x), run, first + i).promote(four, a.runs[run], sums[first + i]);
       }
     }
   }
@@ -110,7 +114,11 @@ __global__ void __maxnreg__((kTiling<Id, In, IsSparse, TileTokens>.registers))
       Operands a[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) a[tile] = panels[tile].template decode<Slice>();
-      multiply_slice<T>(a, x, sums);
+      if constexpr (T.mode.is_promoted()) {
+        multiply_and_promote<T>(a[0], x, problem.call.tokens - job.first_token, sums[0]);
+      } else {
+        multiply<T>(a, x, sums);
+      }
     });
   }
 
