@@ -86,14 +86,16 @@ def compiles_for(sm):
 
 
 def compile_object(source, sm, *options, folder=BUILD / "kernels"):
-    """Compiles a self-contained file. ptxas runs too, so the SM is known to have every instruction in it.
+    """Compiles a file. ptxas runs too, so the SM is known to have every instruction in it.
 
+    The cache notices changes to the file, and to the .cuh files beside it that it includes itself.
     If `sm` is None, the options name the targets.
     """
     options += ("-std=c++17", "--no-compress", "-Xcompiler=-fPIC")
     if sm is not None:
         options += (f"-gencode=arch=compute_{TARGETS[sm]},code=[sm_{TARGETS[sm]},compute_{TARGETS[sm]}]",)
-    ingredients = [source.read_text(), options, _nvcc_banner()]
+    headers = [path for path in sorted(source.parent.glob("*.cuh")) if f'"{path.name}"' in source.read_text()]
+    ingredients = [*(path.read_text() for path in (source, *headers)), options, _nvcc_banner()]
     return cached(folder, f"{source.stem}.o", ingredients, lambda path: run(nvcc(), *options, "-c", source, "-o", path))
 
 

@@ -13,6 +13,14 @@ using Dense = cutlass::gemm::device::Gemm<Input, Rows, Input, LayoutB, Sum, Rows
                                           GemmShape<64, 64, kDepth>, GemmShape<32, 32, kDepth>, Instruction,
                                           cutlass::epilogue::thread::LinearCombination<Sum, 4, Sum, Sum>>;
 
+template <class Input, class Architecture, int kStep = 64 / sizeof(Input)>
+using Sparse =
+    cutlass::gemm::device::SparseGemm<Input, Rows, Input, Columns, float, Rows, float, cutlass::arch::OpClassTensorOp,
+                                      Architecture, GemmShape<64, 64, 2 * kStep>, GemmShape<32, 32, 2 * kStep>,
+                                      GemmShape<16, 8, kStep>,
+                                      cutlass::epilogue::thread::LinearCombination<float, 4, float, float>,
+                                      cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<>, 3>;
+
 #if defined(MMA_F16)
 using Gemm = Dense<Half, float, cutlass::arch::OpClassTensorOp, 32, GemmShape<16, 8, 8>>;
 #elif defined(MMA_S8)
@@ -21,20 +29,25 @@ using Gemm = Dense<int8_t, int32_t, cutlass::arch::OpClassTensorOp, 64, GemmShap
 using Gemm = Dense<cutlass::int4b_t, int32_t, cutlass::arch::OpClassTensorOp, 128, GemmShape<8, 8, 32>>;
 #elif defined(WMMA)
 using Gemm = Dense<Half, float, cutlass::arch::OpClassWmmaTensorOp, 32, GemmShape<16, 16, 16>>;
-#elif defined(SPARSE)
-using Gemm = cutlass::gemm::device::SparseGemm<Half, Rows, Half, Columns, float, Rows, float,
-                                               cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80,
-                                               GemmShape<64, 64, 64>, GemmShape<32, 32, 64>, GemmShape<16, 8, 32>,
-                                               cutlass::epilogue::thread::LinearCombination<float, 4, float, float>,
-                                               cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<>, 3>;
+#elif defined(SPARSE_F16)
+using Gemm = Sparse<Half, cutlass::arch::Sm80>;
+#elif defined(SPARSE_BF16)
+using Gemm = Sparse<cutlass::bfloat16_t, cutlass::arch::Sm80>;
+#elif defined(SPARSE_E4M3)
+using Gemm = Sparse<cutlass::float_e4m3_t, cutlass::arch::Sm89>;
+#elif defined(SPARSE_E5M2)
+using Gemm = Sparse<cutlass::float_e5m2_t, cutlass::arch::Sm89>;
 #endif
 
-#ifdef SPARSE
+#if defined(SPARSE_F16) || defined(SPARSE_BF16) || defined(SPARSE_E4M3) || defined(SPARSE_E5M2)
+using Word = Gemm::ElementE;
+
 // `positions` has a nibble for each four columns of a, row by row; `reordered` is device memory of the same size.
-extern "C" int gemm(Half* a, Half* b, float* d, int m, int n, int k, uint16_t* positions, uint16_t* reordered) {
-  const int words = k / 16;
-  const cutlass::TensorRef<uint16_t, Gemm::LayoutE> metadata(reordered, Gemm::LayoutE::packed({m, words}));
-  cutlass::reorder_meta(metadata, cutlass::TensorRef<uint16_t, Rows>(positions, words), {m, n, words});
+extern "C" int gemm(Gemm::ElementA* a, Gemm::ElementB* b, float* d, int m, int n, int k, Word* positions,
+                    Word* reordered) {
+  const int words = k / (8 * sizeof(Word));
+  const cutlass::TensorRef<Word, Gemm::LayoutE> metadata(reordered, Gemm::LayoutE::packed({m, words}));
+  cutlass::reorder_meta(metadata, cutlass::TensorRef<Word, Rows>(positions, words), {m, n, words});
   return static_cast<int>(Gemm()({{m, n, k}, {a, k / 2}, {b, k}, {d, n}, {d, n}, metadata, {1, 0}}));
 }
 #else

@@ -75,10 +75,10 @@ def tile(corner, stride, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.c
 @gluon.jit
 def fragments(a, b, c, m, n, k, BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, VARIANT: gl.constexpr):
     """A is stored to tensor memory in the shape VARIANT, from the registers in which Triton says that it belongs."""
-    element: gl.constexpr = a.dtype.element_ty
-    x = blackwell.allocate_tensor_memory(element, (BM, BK), blackwell.TensorMemoryLayout((BM, BK), 1))
+    element: gl.constexpr = b.dtype.element_ty
+    x = blackwell.allocate_tensor_memory(a.dtype.element_ty, (BM, BK), blackwell.TensorMemoryLayout((BM, BK), 1))
     y = gl.allocate_shared_memory(element, (BN, BK), gl.NVMMASharedLayout.get_default_for((BN, BK), element))
-    sums = blackwell.allocate_tensor_memory(gl.float32, (BM, BN), blackwell.TensorMemoryLayout((BM, BN), 1))
+    sums = blackwell.allocate_tensor_memory(c.dtype.element_ty, (BM, BN), blackwell.TensorMemoryLayout((BM, BN), 1))
     coalesced: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     done = mbarrier.allocate_mbarrier()
     mbarrier.init(done, count=1)
@@ -91,6 +91,47 @@ def fragments(a, b, c, m, n, k, BM: gl.constexpr, BN: gl.constexpr, BK: gl.const
         mbarrier.wait(done, step % 2)
     mbarrier.invalidate(done)
     gl.store(tile(c + row * n + column, n, BM, BN, sums.get_reg_layout()), sums.load())
+
+
+@gluon.jit
+def load_tile(to, matrix, row, step, steps, LAYOUT: gl.constexpr):
+    """Fills shared or tensor memory from a matrix that is `steps` such tiles wide."""
+    height: gl.constexpr = to.shape[0]
+    width: gl.constexpr = to.shape[1]
+    to.store(gl.load(tile(matrix + (row * steps + step) * width, steps * width, height, width, LAYOUT)))
+
+
+@gluon.jit
+def scaled_fragments(
+    a, b, c, a_scales, b_scales, m, n, k, BM: gl.constexpr, BN: gl.constexpr, BK: gl.constexpr, VARIANT: gl.constexpr
+):
+    """Like `fragments`, with block scales. The sums come back in the layout of mma.sync."""
+    groups: gl.constexpr = BK // (16 if VARIANT == "nvfp4" else 32)
+    width: gl.constexpr = BK if VARIANT == "mxfp8" else BK // 2
+    element: gl.constexpr = "e4m3" if VARIANT == "mxfp8" else "e2m1"
+    byte: gl.constexpr = a.dtype.element_ty
+    x = blackwell.allocate_tensor_memory(byte, (BM, width), blackwell.TensorMemoryLayout((BM, width), 1))
+    y = gl.allocate_shared_memory(byte, (BN, width), gl.NVMMASharedLayout.get_default_for((BN, width), byte))
+    scale: gl.constexpr = a_scales.dtype.element_ty
+    x_scales = blackwell.allocate_tensor_memory(scale, (BM, groups), blackwell.TensorMemoryScalesLayout())
+    y_scales = blackwell.allocate_tensor_memory(scale, (BN, groups), blackwell.TensorMemoryScalesLayout())
+    sums = blackwell.allocate_tensor_memory(gl.float32, (BM, BN), blackwell.TensorMemoryLayout((BM, BN), 1))
+    done = mbarrier.allocate_mbarrier()
+    mbarrier.init(done, count=1)
+    row, column, steps = gl.program_id(0) * BM, gl.program_id(1) * BN, k // BK
+    for step in range(steps):
+        load_tile(x, a, row, step, steps, x.get_reg_layout(instr_variant="16x128b"))
+        load_tile(y, b, column, step, steps, gl.BlockedLayout([1, 16], [4, 8], [gl.num_warps(), 1], [1, 0]))
+        load_tile(x_scales, a_scales, row, step, steps, x_scales.get_reg_layout())
+        load_tile(y_scales, b_scales, column, step, steps, y_scales.get_reg_layout())
+        blackwell.fence_async_shared()
+        blackwell.tcgen05_mma_scaled(
+            x, y.permute((1, 0)), sums, x_scales, y_scales, element, element, use_acc=step > 0, mbarriers=[done]
+        )
+        mbarrier.wait(done, step % 2)
+    mbarrier.invalidate(done)
+    layout: gl.constexpr = sums.get_reg_layout(instr_variant="16x256b")
+    gl.store(tile(c + row * n + column, n, BM, BN, layout), sums.load(layout))
 
 
 @gluon.jit
