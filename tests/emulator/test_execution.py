@@ -132,3 +132,31 @@ def test_sm_90_tma_fills_what_lies_outside_the_tensor_with_zeros(late):
         "tensor map: no swizzle",
         "tensor map: rank 2",
     ]
+
+
+SCALED_MMA = "mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0"
+
+
+def run_scaled_mma(a_scale, b_scale, opcode=SCALED_MMA):
+    """Multiplies 32 values of 448 by as many of 1 / 512. Returns one sum, and the launch."""
+    gpu = Gpu(120)
+    out = gpu.array(np.zeros(1, np.float32))
+    body = f"""mov.b32 a, 0x7e7e7e7e; mov.b32 b, 0x01010101; mov.b32 r4, 0; mov.b32 r5, {a_scale};
+        mov.b32 r6, {b_scale};
+        {opcode} {{r0, r1, r2, r3}}, {{a, a, a, a}}, {{b, b}}, {{r4, r4, r4, r4}}, r5, {{0, 0}}, r6, {{0, 0}};
+        @leader st.global.b32 [out], r0;"""
+    launch = run_snippet(gpu, body, out, block=32)
+    return out[0], launch
+
+
+@pytest.mark.parametrize(
+    ("a_scale", "b_scale", "factor"),
+    [(254, 0, 1), (0, 254, 1), (0, 127, 2.0**-127), (0, 0, 0), (254, 254, np.inf), (255, 0, np.nan), (0, 255, np.nan)],
+)
+def test_sm_120_block_scales_combine_over_their_whole_range(a_scale, b_scale, factor):
+    np.testing.assert_equal(run_scaled_mma(a_scale, b_scale)[0], 28 * factor)
+
+
+def test_sm_120_a_form_does_not_depend_on_the_order_of_modifiers():
+    reordered = SCALED_MMA.replace(".m16n8k32.row.col", "").replace("1X", "1X.m16n8k32.row.col")
+    assert run_scaled_mma(127, 127, reordered)[1].forms == run_scaled_mma(127, 127)[1].forms

@@ -51,6 +51,24 @@ HALVES = f"""{ALLOCATE} {SYNC} ld.shared.b32 b, [base+5120]; and.b32 a, tid, 96;
     {WAIT_LD} bar.sync 2; {FREE}"""
 SPARSE = """mov.b32 a, 0x4e4e4e4e; mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32.f16.f16.f32
     {r0, r1, r2, r3}, {b, b, b, b}, {b, b, b, b}, {r0, r1, r2, r3}, a, 0;"""
+SPARSE_BYTES = SPARSE.replace("k32", "k64").replace("f16.f16", "e4m3.e4m3")
+SPARSE_WGMMA = f"""{FILL} mov.b32 a, 0x4e4e4e4e; wgmma.fence.sync.aligned;
+    wgmma.mma_async.sp.sync.aligned.m64n8k32.f32.f16.f16 {{r0, r1, r2, r3}}, {{b, b, b, b}}, 0x8000002000010040,
+        a, 0, 0, 1, 1, 0;
+    wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"""
+# `b` is the first of 32 columns, and `a` the same in this warp's rows.
+COLUMNS = f"{ALLOCATE} {INIT} {FILL} ld.shared.b32 b, [base+5120]; and.b32 a, tid, 96; mad.lo.u32 a, a, 65536, b;"
+COMMIT = f"@leader tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{BARRIER}];"
+SPARSE_TCGEN05 = f"""{COLUMNS} mov.b32 r0, 0x4e4e4e4e;
+    tcgen05.st.sync.aligned.32x32b.x2.b32 [a+8], {{r0, r0}}; {WAIT_ST} bar.sync 1;
+    @leader tcgen05.mma.sp.cta_group::1.kind::f8f6f4 [b], 0x401000080040, 0x401000080040, [b+8], 0x08020014, 0;
+    {COMMIT} {WAIT} bar.sync 2; {FREE}"""
+COPY_SCALES = "@leader tcgen05.cp.cta_group::1.32x128b.warpx4 [b+8], 0x400800000040;"
+SCALED_TCGEN05 = f"""{COLUMNS} {COPY_SCALES} @leader tcgen05.mma.cta_group::1.kind::mxf4.block_scale.block32
+        [b], 0x401000080040, 0x401000080040, 0x488204a0, [b+8], [b+8], 0;
+    {COMMIT} {WAIT} bar.sync 1; {FREE}"""
+TENSOR_COPY = f"""{COLUMNS} {COPY_SCALES} {COMMIT} {WAIT} {STORE}
+    tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [a+11]; {WAIT_LD} bar.sync 1; {FREE}"""
 SCALED = """mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale.scale_vec::2X.f32.e2m1.e2m1.f32.ue8m0
     {r0, r1, r2, r3}, {b, b, b, b}, {b, b}, {r0, r1, r2, r3}, a, {2, 1}, a, {0, 3};"""
 FLAG = f"""@leader st.shared.b32 [base+512], 0; {SYNC} @leader st.shared.b32 [base], 7;
@@ -100,6 +118,8 @@ CASES = [
     case("uncommitted-copy", 80, COPY, "cp.async.commit_group;", "", "race"),
     case("copy-source-too-long", 80, COPY, "4, 4", "4, 8", "operand: the source size"),
     case("sparse-metadata", 80, SPARSE, "0x4e4e4e4e", "0x4e4e4e40", "operand: the 2:4 metadata"),
+    case("sparse-metadata-unordered", 89, SPARSE_BYTES, "0x4e4e4e4e", "0x1e4e4e4e", "operand: the 2:4 metadata 0x1"),
+    case("sparse-selector", 89, SPARSE_BYTES, "a, 0;", "a, 1;", "operand: the sparsity selector"),
 
     case("barrier-id", 75, "mov.b32 a, 15; bar.sync a;", "15", "16", "barrier: there is no barrier 16"),
     case("barrier-count", 75, "mov.b32 a, 64; bar.sync 1, a;", "64", "48", "not a multiple of 32"),
@@ -176,6 +196,8 @@ CASES = [
     case("wgmma-sequences-differ", 90, WGMMA, "wgmma.mma_async",
          "@first_warp wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 "
          "{r4, r5, r6, r7}, 0x80040, 0x80040, 0; wgmma.mma_async", "another warp of the warpgroup", **WARPGROUP),
+    case("wgmma-metadata", 90, SPARSE_WGMMA, "0x4e4e4e4e", "0x4e4e4e4f", "operand: the 2:4 metadata", **WARPGROUP),
+    case("wgmma-swizzle-too-narrow", 90, SPARSE_WGMMA, "0x8000", "0xc000", "wider than their swizzle", **WARPGROUP),
     case("descriptor-version", 100, TCGEN05, "[b], 0x40", "[b], 0x00", "wrong version", **WARPGROUP),
     case("tcgen05-unfenced", 100, TCGEN05, "fence.proxy.async;", "", "proxy fence", **WARPGROUP),
     case("tcgen05-not-awaited", 100, TCGEN05, WAIT, "bar.sync 2;", "race: .* tensor-memory column", **WARPGROUP),
@@ -206,6 +228,26 @@ CASES = [
     case("sums-not-in-row-0", 100, TCGEN05, "[b], 0x40", "[b+65536], 0x40", "is not in row 0", **WARPGROUP),
     case("no-columns", 100, TCGEN05, "0x08020010", "0x08000010", "operand: N cannot be 0", **WARPGROUP),
     case("no-partner", 100, TCGEN05, "mma.cta_group::1", "mma.cta_group::2", "has no partner", **WARPGROUP),
+    case("tcgen05-metadata", 100, SPARSE_TCGEN05, "{r0, r0}", "{r0, 0}", "operand: the 2:4 metadata", **WARPGROUP),
+    case("metadata-half-written", 100, SPARSE_TCGEN05, "x2.b32 [a+8], {r0, r0}", "x1.b32 [a+8], {r0}", "unwritten",
+         **WARPGROUP),
+    case("metadata-not-awaited", 100, SPARSE_TCGEN05, WAIT_ST, "", "(?s)race: this read .*`tcgen05.st", **WARPGROUP),
+    case("metadata-at-odd-column", 100, SPARSE_TCGEN05, "[b+8]", "[b+9]", "misaligned: metadata", **WARPGROUP),
+    case("tcgen05-selector", 100, SPARSE_TCGEN05, "0x08020014", "0x08020015", "the sparsity selector", **WARPGROUP),
+    case("dense-descriptor", 100, SPARSE_TCGEN05, "0x08020014", "0x08020010", "disagree about sparsity", **WARPGROUP),
+    case("scale-byte-of-a", 100, SCALED_TCGEN05, "0x488204a0", "0x288204a0", "cannot start at byte 1", **WARPGROUP),
+    case("scale-byte-of-b", 100, SCALED_TCGEN05, "0x488204a0", "0x488204b0", "cannot start at byte 3", **WARPGROUP),
+    case("scales-not-copied", 100, SCALED_TCGEN05, COPY_SCALES, "", "unwritten: tensor-memory", **WARPGROUP),
+    case("scales-copied-by-another-lane", 100, SCALED_TCGEN05, "@leader tcgen05.cp",
+         "setp.eq.u32 p, tid, 1; @p tcgen05.cp", "(?s)race: this read .*`tcgen05.cp", **WARPGROUP),
+    case("scales-replaced-too-soon", 100, SCALED_TCGEN05, COMMIT, f"{COPY_SCALES} {COMMIT}",
+         "race: this write of tensor-memory", **WARPGROUP),
+    case("tensor-copy-unfenced", 100, TENSOR_COPY, "fence.proxy.async;", "", "proxy fence", **WARPGROUP),
+    case("tensor-copy-source-reused", 100, TENSOR_COPY, f"{WAIT} {STORE}", f"bar.sync 2; {STORE} {WAIT}",
+         "(?s)race: this write of shared.*`tcgen05.cp", **WARPGROUP),
+    case("tensor-copy-after-the-commit", 100, TENSOR_COPY, f"{COPY_SCALES} {COMMIT} {WAIT} {STORE}",
+         f"{COMMIT} {COPY_SCALES} {WAIT} bar.sync 2;", "(?s)race: this read .*`tcgen05.cp", **WARPGROUP),
+    case("tensor-copy-past-the-columns", 100, TENSOR_COPY, "[b+8]", "[b+30]", "not all allocated", **WARPGROUP),
     case("scale-selector", 120, SCALED, "{2, 1}", "{1, 1}", "a scale selector is undefined"),
 
     case("unknown-instruction", 75, "add.u32 a, a, b;", "add", "frobnicate", "unsupported: unknown instruction"),
