@@ -6,6 +6,8 @@ import pytest
 from emulator import Fault, Gpu, replay, toolchain
 from emulator.calibration import corpus, export, forms_of, uncalibrated
 from emulator.calibration.corpus import KERNELS, Triton
+from emulator.calibration.generators import compile_with_cutlass
+from emulator.calibration.operands import pack_nibbles, random_operand
 from emulator.snippets import run_snippet
 
 pytestmark = pytest.mark.calibration
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.calibration
 @pytest.fixture(scope="module", autouse=True)
 def _compile_side_by_side(request):
     chosen = [getattr(item, "callspec", None) for item in request.session.items if item.module is request.module]
-    corpus.compile_all({spec.params["kernel"] for spec in chosen if spec})
+    corpus.compile_all({spec.params["kernel"] for spec in chosen if spec and "kernel" in spec.params})
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
@@ -25,6 +27,16 @@ def test_exact_with_work_done_at_issue(kernel):
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_exact_with_late_work_and_shuffled_warps(kernel):
     np.testing.assert_array_equal(*kernel.run(Gpu(kernel.sm, late=True, seed=1)))
+
+
+@pytest.mark.parametrize("element", ["s8", "s4"])
+def test_sm_80_the_sparse_inputs_mean_what_cutlass_says(element):
+    a = random_operand(np.random.default_rng(0), 16, 256, element, is_sparse=True)
+    expected = pack_nibbles(a.values.astype(np.int8)) if element == "s4" else a.values.astype(np.int8)
+    dense = np.zeros_like(expected)
+    uncompress = getattr(toolchain.link(compile_with_cutlass("cutlass_uncompress.cu", 80)), element)
+    uncompress(dense.ctypes, a.stored.ctypes, a.metadata.ctypes, *a.values.shape)
+    np.testing.assert_array_equal(dense, expected)
 
 
 AMPERE = Triton(80, "pointers", "fp16", (64, 64, 32))
