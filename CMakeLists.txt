@@ -104,6 +104,7 @@ if(GLLM_MODULE)
     csrc/bindings/arguments.cpp
     csrc/bindings/attention.cpp
     csrc/bindings/catalogue.cpp
+    csrc/bindings/quantize_arguments.cpp
     csrc/bindings/row_arguments.cpp
     csrc/bindings/strided.cpp
     csrc/bindings/tensor.cpp)

@@ -10,6 +10,15 @@ import torch
 import gllm_ext
 
 CONTEXT = 512
+TEXT_HELP = "by default, the language reference that ships with Python"
+
+
+def chunks_of(source: str | Path, file: Path | None, count: int) -> torch.Tensor:
+    """Evenly spaced over the text."""
+    text = file.read_text() if file else "\n".join(topics.values())
+    tokens = torch.tensor(gllm_ext.load_tokenizer(source).encode(text, verbose=False))
+    chunks = tokens[: len(tokens) // CONTEXT * CONTEXT].view(-1, CONTEXT)
+    return chunks[:: max(1, len(chunks) // count)][:count]
 
 
 def expanded(model: torch.nn.Module) -> torch.nn.Module:
@@ -32,15 +41,12 @@ def log_probabilities(model: torch.nn.Module, chunk: torch.Tensor) -> torch.Tens
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--text", type=Path, help="by default, the language reference that ships with Python")
+    parser.add_argument("--text", type=Path, help=TEXT_HELP)
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--precision", default="auto")
     args = parser.parse_args()
 
-    text = args.text.read_text() if args.text else "\n".join(topics.values())
-    tokens = torch.tensor(gllm_ext.load_tokenizer(args.file).encode(text, verbose=False))
-    chunks = tokens[: len(tokens) // CONTEXT * CONTEXT].view(-1, CONTEXT)
-    chunks = chunks[:: max(1, len(chunks) // args.chunks)][: args.chunks]
+    chunks = chunks_of(args.file, args.text, args.chunks)
     packed = gllm_ext.load_model(args.file, precision=args.precision)
     floats = expanded(packed)
 

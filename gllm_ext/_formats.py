@@ -11,7 +11,7 @@ from gllm_ext import _native
 class FormatInfo:
     name: str
     ggml_type: int | None
-    """None for a format whose scales lie apart from its codes. Its sizes are then those with groups of 128."""
+    """None for a format whose scales lie apart from its codes. If groups may vary, its sizes are for 128."""
     block_size: int
     """Weights in a block. A row is a whole number of blocks."""
     block_bytes: int
@@ -48,6 +48,7 @@ CARRIERS = {
     **{f"int{bits}": f"_int{bits}x128" for bits in (8, 4, 2)},
     "int1": "q1_0",
     "fp8_e5m2": "_e5m2x128",
+    "mxfp8": "_mxfp8x32",
 }
 GROUPED_FORMATS = ("int8", "int4", "int2", "int1", "fp8_e4m3", "fp8_e5m2")  # that `quantize` writes, in any groups
 _FORMATS = {
@@ -55,7 +56,7 @@ _FORMATS = {
     **{name: replace(LAYOUTS[layout], name=name, ggml_type=None, writable=False) for name, layout in CARRIERS.items()},
     **{f"squeeze{bits}": FormatInfo(f"squeeze{bits}", None, 128, 16 * bits, 128, False) for bits in (3, 4)},
 }
-_FORMATS |= {name: replace(_FORMATS[name], writable=True) for name in GROUPED_FORMATS}
+_FORMATS |= {name: replace(_FORMATS[name], writable=True) for name in (*GROUPED_FORMATS, "mxfp8")}
 _GGML_SPELLINGS = {"f8_e4m3": "fp8_e4m3"}
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gllm_ext import _native
+from gllm_ext._backends import backend_of
 from gllm_ext._options import check_dtype
 
 CODE_DTYPES = {
@@ -13,6 +13,7 @@ CODE_DTYPES = {
     "int1": torch.int8,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
+    "mxfp8": torch.float8_e4m3fn,
 }
 
 
@@ -35,9 +36,10 @@ def on_cpu(importance: Tensor | None) -> Tensor | None:
 def quantize_groups(
     weight: Tensor, format: str, group_size: int, importance: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """A CPU matrix's `[rows, columns]` codes and `[rows, groups]` f32 scales: a weight is its scale times its code.
+    """A matrix's `[rows, columns]` codes and `[rows, groups]` f32 scales: a weight is its scale times its code.
 
-    A row's last group may be short. int4's and int2's scales may be negative. int8 and FP8 ignore `importance`.
+    A row's last group may be short. int4's and int2's scales may be negative, and mxfp8's are powers of two or zero. The
+    formats of 8 bits ignore `importance`.
     """
     if format not in CODE_DTYPES:
         raise ValueError(f"unknown format {format!r}; choose from {', '.join(CODE_DTYPES)}")
@@ -54,6 +56,5 @@ def quantize_groups(
     weight, group_size = weight.detach().resolve_neg().contiguous(), min(group_size, max(columns, 1))
     codes = weight.new_empty((rows, columns), dtype=torch.uint8)
     scales = weight.new_empty((rows, -(-columns // group_size)), dtype=torch.float32)
-    threads = torch.get_num_threads()
-    _native.quantize_groups(weight, format, rows, columns, group_size, on_cpu(importance), codes, scales, threads)
+    backend_of(weight).quantize_groups(weight, format, group_size, on_cpu(importance), codes, scales)
     return codes.view(CODE_DTYPES[format]), scales

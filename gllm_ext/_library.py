@@ -90,11 +90,8 @@ def _new_quantized(weight: Tensor, format: str, importance: Tensor | None = None
 
 
 def _quantize(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
-    if weight.is_cuda:  # The quantizers are the CPU's.
-        return _quantize(weight.cpu(), format, importance).to(weight.device)
     blocks = _new_quantized(weight, format, importance)
-    rows, columns = weight.shape
-    _native.quantize(weight.contiguous(), format, rows, columns, on_cpu(importance), blocks, torch.get_num_threads())
+    backend_of(weight).quantize(weight.contiguous(), format, on_cpu(importance), blocks)
     return blocks
 
 

@@ -24,7 +24,7 @@ def quantize(
     """Packs a `[..., out_features, in_features]` weight, which keeps its dtype as the one that it computes in.
 
     Plain integers and FP8 take any `group_size`: 128 by default, and -1 for whole rows. Other formats fix their own.
-    `importance`, f32 `[in_features]`, weighs each column's squared error.
+    `importance`, f32 `[in_features]`, weighs each column's squared error. The work is done on the weight's device.
     """
     info = writable_format_info(format)
     if isinstance(weight, QuantizedTensor):
@@ -41,6 +41,8 @@ def quantize(
         return _quantize_in_groups(weight.detach(), info.name, group_size, importance)
     if group_size not in (None, info.group_size):
         raise ValueError(f"{info.name} has groups of {info.group_size}, not {group_size}")
+    if info.name == "mxfp8":
+        return _quantize_in_groups(weight.detach(), info.name, info.group_size, importance)
 
     matrix = weight.detach().flatten(0, -2)
     global_scale = _global_scale(matrix) if info.name == "nvfp4" else 1.0
@@ -59,14 +61,17 @@ def _quantize_in_groups(
     if weight.is_meta:
         raise ValueError(f"a weight on the meta device cannot be quantized to {format}")
     size = _USUAL_GROUP if group_size is None else weight.shape[-1] if group_size == -1 else group_size
-    codes, scales = quantize_groups(weight.flatten(0, -2).cpu(), format, size, importance)
+    codes, scales = quantize_groups(weight.flatten(0, -2), format, size, importance)
     columns, scales = weight.shape[-1], scales.view(*weight.shape[:-1], scales.shape[-1])
+    if format == "mxfp8":  # A power of two's exponent field is its E8M0 byte, also for the subnormal 2^-127.
+        parts = {"codes": codes.view(weight.shape), "scales": (scales.view(torch.int32) >> 23).byte()}
+        return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, **parts)
     is_normal = (scales.abs() >= 2**-14) & (scales.abs() < 2**15) | (scales == 0)
     if format == "int1" and is_normal.all():  # which halves the bytes that carry it
         scales = scales.half()
     group_shape = None if columns % size == 0 else torch.tensor([1, min(size, columns)])
-    parts = {"codes": codes.view(weight.shape).to(weight.device), "scales": scales, "group_shape": group_shape}
-    return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, **parts)
+    parts = {"codes": codes.view(weight.shape), "scales": scales}
+    return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, group_shape=group_shape, **parts)
 
 
 def _global_scale(matrix: Tensor) -> float:
@@ -76,7 +81,8 @@ def _global_scale(matrix: Tensor) -> float:
     largest = float(torch.stack(matrix.aminmax()).abs().max())
     if not 2.0**-100 < largest < 2.0**100:
         return 1.0
-    typical = float(matrix[:: max(1, len(matrix) // 64)].float().abs().mean())
+    # In f64, so that the order in which a device sums does not sway the choice.
+    typical = float(matrix[:: max(1, len(matrix) // 64)].abs().mean(dtype=torch.float64))
     if largest <= _LARGEST_NVFP4 and typical >= _SMALLEST_TYPICAL_NVFP4:
         return 1.0
     return 2.0 ** math.ceil(math.log2(2 * largest / _LARGEST_NVFP4))

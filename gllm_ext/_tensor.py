@@ -93,7 +93,7 @@ class QuantizedTensor(Tensor):
             raise ValueError(f"shape must be [..., out_features, in_features], all positive, not {list(shape)}")
 
         device = check_device(max(parts.values(), key=Tensor.numel).device if parts else "cpu")
-        blocks, recipe, order = _parts.carry(format, shape, {name: part.detach().cpu() for name, part in parts.items()})
+        blocks, recipe, order = _parts.carry(format, shape, _parts.placed(format, parts, device))
         blocks, order = blocks.to(device), None if order is None else order.to(device)
         packed = blocks if format in lookup.BITS else _pack(blocks, format if recipe is None else recipe.layout)
         return cls(packed, format, shape, dtype, recipe, order)

@@ -6,11 +6,14 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import gllm_ext
-from gllm_ext import QuantizedTensor, ops
-from support.parts import CASES, assert_product, awq_layer, gptq_layer, make, squeeze_parts
+from gllm_ext import QuantizedTensor, _parts, ops
+from support.parts import CASES, assert_product, awq_layer, fp4, gptq_layer, make, squeeze_parts
 from support.products import TOLERANCES
+from support.quantizers import hard_weights, mxfp8_parts
 
 each_case = pytest.mark.parametrize("case", CASES)
 
@@ -144,6 +147,53 @@ def test_quantizing_in_groups(format, error, shape, group_size):
     assert (weight.format, weight.shape) == (format, shape)
     assert (weight.dequantize() - floats).norm() < error * floats.norm()
     assert torch.equal(QuantizedTensor.from_parts(format, shape, **weight.to_parts()).dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("shape", [(9, 960), (2, 5, 203), (3, 7)])
+def test_quantizing_to_mxfp8(shape):
+    floats = torch.randn(shape) / 50
+    weight, expected = gllm_ext.quantize(floats, "mxfp8"), mxfp8_parts(floats)
+    assert (weight.format, weight.shape) == ("mxfp8", shape)
+    assert_same_parts(weight.to_parts(), expected)
+    assert ((weight.dequantize() - floats).abs() <= floats.abs() / 16 + 1e-6).all()
+    with pytest.raises(ValueError, match="groups of 32, not 64"):
+        gllm_ext.quantize(floats, "mxfp8", group_size=64)
+
+
+def test_mxfp8_over_the_whole_range_of_f32(isa):
+    floats = hard_weights()
+    assert_same_parts(gllm_ext.quantize(floats, "mxfp8").to_parts(), mxfp8_parts(floats))
+
+
+@pytest.mark.parametrize(("part", "byte"), [("codes", 0x7F), ("codes", 0xFF), ("scales", 0xFF)])
+def test_mxfp8_refuses_nan(part, byte):
+    parts = make("mxfp8")[0].to_parts()
+    parts[part].view(torch.uint8)[4, 2] = byte
+    with pytest.raises(ValueError, match=rf"{part} holds NaN or infinity at \[4, 2\]"):
+        QuantizedTensor.from_parts("mxfp8", (21, 96), **parts)
+
+
+class OnOneDevice(TorchDispatchMode):
+    """CUDA's rule, which the meta device does not always enforce: only indices and scalars may be the CPU's."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        operands = args[:1] if func is torch.ops.aten.index.Tensor else tree_leaves(args)
+        assert len({a.device for a in operands if isinstance(a, torch.Tensor) and a.dim()}) <= 1, func
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("int", "e4", "e5", "mx", "nv"))])
+def test_parts_that_quantize_writes_never_leave_their_device(case, monkeypatch):
+    """Nothing can be copied out of the meta device, and so no value can be checked there either."""
+    weight, _ = make(case)
+    parts = weight.to_parts()
+    if "blocks" in parts:
+        parts = dict(zip(("codes", "scales"), fp4(*weight.shape, 16 if case == "nvfp4" else 32), strict=False))
+    for module in (_parts.carried, _parts.floats, _parts.grouped, _parts.integers):
+        monkeypatch.setattr(module, "refuse", lambda *_: None)
+    parts = _parts.placed(weight.format, parts, torch.device("meta"))
+    with OnOneDevice():
+        assert _parts.carry(weight.format, weight.shape, parts).blocks.is_meta
 
 
 @pytest.mark.parametrize("size", [1e-6, 0.02, 1, 1e6])

@@ -13,6 +13,7 @@
 #include "bindings/cuda_attention.h"
 #include "bindings/cuda_calls.h"
 #include "bindings/cuda_errors.h"
+#include "bindings/cuda_quantize.h"
 #include "bindings/row_functions.h"
 #include "bindings/tensor.h"
 #include "cuda/gemm/gemm.h"
@@ -236,4 +237,5 @@ PYBIND11_MODULE(_native_cuda, module) {
   module.def("decode_lookup", decode_lookup);
   module.def("lookup_gemv", lookup_gemv);
   define_row_functions(module);
+  define_cuda_quantizers(module);
 }

@@ -36,7 +36,7 @@ endfunction()
 add_library(gllm_cuda STATIC
   attention/attention.cpp attention/decode.cu attention/prompt.cu
   gemv.cu dequantize.cu dense.cu lookup.cu repack.cu gemm/passes.cu gemm/gemm.cpp launch.cpp tensor_map.cpp
-  rows/elementwise.cu rows/reductions.cu)
+  rows/elementwise.cu rows/reductions.cu quantize.cu)
 gllm_compile_for(gllm_cuda "${all_targets}")
 list(JOIN family_targets "\",\"" quoted_targets)
 set_property(SOURCE gemm/gemm.cpp PROPERTY COMPILE_DEFINITIONS GLLM_GEMM_TARGETS="${quoted_targets}")
@@ -66,6 +66,7 @@ pybind11_add_module(_native_cuda NO_EXTRAS
   ../bindings/cuda_calls.cpp
   ../bindings/cuda_errors.cpp
   ../bindings/cuda_module.cpp
+  ../bindings/cuda_quantize.cpp
   ../bindings/cuda_rows.cpp)
 target_link_libraries(_native_cuda PRIVATE gllm_cuda gllm_bindings)
 gllm_compile_as_one(_native_cuda)

@@ -14,6 +14,13 @@ class Backend(Protocol):
 
     def unpack(self, packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor) -> None: ...
 
+    def quantize(self, weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
+        """Of a contiguous matrix. Here and below, `importance` is on the CPU."""
+
+    def quantize_groups(
+        self, weight: Tensor, format: str, group_size: int, importance: Tensor | None, codes: Tensor, scales: Tensor
+    ) -> None: ...
+
     def decode_rows(
         self, packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor
     ) -> None: ...

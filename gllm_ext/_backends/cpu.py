@@ -21,6 +21,18 @@ def unpack(packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor)
     _native.unpack(packed, format, rows, columns, blocks, get_num_threads())
 
 
+def quantize(weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
+    rows, columns = weight.shape
+    _native.quantize(weight, format, rows, columns, importance, blocks, get_num_threads())
+
+
+def quantize_groups(
+    weight: Tensor, format: str, group_size: int, importance: Tensor | None, codes: Tensor, scales: Tensor
+) -> None:
+    rows, columns = weight.shape
+    _native.quantize_groups(weight, format, rows, columns, group_size, importance, codes, scales, get_num_threads())
+
+
 def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor) -> None:
     if format in lookup.BITS:
         _decode_lookup(packed, lookup.BITS[format], rows, columns, indices, 0, out)

@@ -1,4 +1,4 @@
-"""The CUDA kernels, launched as the planner says. Nothing here waits for the device."""
+"""The CUDA kernels, launched as the planner says. Nothing but quantizing waits for the device."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._backends import cpu, cublas, lookup
+from gllm_ext._backends import cpu, cublas, cuda_quantizers, lookup
 from gllm_ext._backends.rounding import rounded
 from gllm_ext._backends.routing import sort_into_runs
 from gllm_ext._errors import DeviceNotFoundError, DriverError
@@ -54,6 +54,16 @@ def unpack(packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor)
         native().repack(blocks, packed, format, rows, columns, False)
     else:
         blocks.copy_(padded[:, : blocks.shape[1]])
+
+
+def quantize(weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
+    cuda_quantizers.quantize(native(), weight, format, importance, blocks)
+
+
+def quantize_groups(
+    weight: Tensor, format: str, group_size: int, importance: Tensor | None, codes: Tensor, scales: Tensor
+) -> None:
+    cuda_quantizers.quantize_groups(native(), weight, format, group_size, importance, codes, scales)
 
 
 def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor) -> None:

@@ -160,6 +160,9 @@ class _Layer:
         shape, format = self._matrix("weight"), _FP8.get(self._own["weight"].type, "int8")
         scales = "weight_scale_inv" if "weight_scale_inv" in self._own else "weight_scale"
         grid = self._own[scales].shape if scales in self._own else ()
+        is_mx = grid == (shape[0], -(-shape[1] // 32)) and self._own[scales].type in ("u8", "f8_e8m0")
+        if format == "fp8_e4m3" and is_mx and "weight_zero_point" not in self._own:
+            return self._weight("mxfp8", shape, dict, codes="weight", scales=scales)
         grid = grid[::2] if len(grid) == 4 else grid  # ModelOpt's blocks
         group_shape = self._group_shape(shape, grid)
 

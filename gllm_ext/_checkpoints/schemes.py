@@ -25,7 +25,7 @@ _SIGNATURES = {
 }
 _COMPRESSED_FORMATS = (
     *("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
 
 
@@ -136,8 +136,8 @@ def _scheme(path: Path, method: Any, settings: dict[str, Any]) -> Scheme:
         if settings.get("transform_config"):
             raise FormatError(f"{path}: a transform_config rotates activations, which is not supported")
     elif method == "modelopt":
-        algorithms = ("fp8", "fp8-per-channel-per-token", "fp8-pb-wo", "nvfp4", "w4a16-nvfp4", "mixed-precision")
-        require("quant_algo", settings.get("quant_algo", "fp8"), algorithms)
+        algorithms = ("fp8", "fp8-per-channel-per-token", "fp8-pb-wo", "mxfp8", "nvfp4", "w4a16-nvfp4")
+        require("quant_algo", settings.get("quant_algo", "fp8"), (*algorithms, "mixed-precision"))
     return Scheme(
         method,
         2 if settings.get("format") == "gptq-v2" else 1,

@@ -1,6 +1,6 @@
 """Between a format's public tensors, its parts, and the blocks that the kernels' layouts are packed from.
 
-All of it is torch's own operations on the CPU, and loses no bit. docs/formats.md lists each format's parts.
+All of it is torch's own operations, and loses no bit. docs/formats.md lists each format's parts.
 """
 
 import inspect
@@ -14,7 +14,7 @@ from torch import Tensor
 from gllm_ext._parts import floats, integers, lookup
 from gllm_ext._parts.carried import Carried, Recipe
 
-__all__ = ["Carried", "Recipe", "carry", "take_apart"]
+__all__ = ["Carried", "Recipe", "carry", "placed", "take_apart"]
 
 _Importer = Callable[..., Carried]  # of a matrix's rows, its columns and its parts
 _Exporter = Callable[[Carried, int, int], dict[str, Tensor]]
@@ -23,11 +23,13 @@ _FAMILIES: dict[str, tuple[_Importer, _Exporter]] = {
     r"gptq(\d)": (integers.from_gptq, integers.to_gptq),
     r"int(\d)": (integers.from_plain, integers.to_plain),
     r"fp8_(e4m3|e5m2)": (floats.from_fp8, floats.to_fp8),
+    r"(mxfp8)": (floats.from_mxfp8, floats.to_mxfp8),
     r"(mxfp4)": (floats.from_mxfp4, floats.to_nvfp4),
     r"(nvfp4)": (floats.from_nvfp4, floats.to_nvfp4),
     r"squeeze(\d)": (lookup.from_tables, lookup.to_tables),
 }
 _SHARED = ("g_idx", "group_shape")  # by the matrices of a stack
+_CARRIED_ON_THE_CPU = ("awq", "gptq", "squeeze")
 
 
 def _family(format: str) -> tuple[_Importer, _Exporter]:
@@ -35,6 +37,12 @@ def _family(format: str) -> tuple[_Importer, _Exporter]:
         if match := re.fullmatch(pattern, format):
             return partial(importer, match[1]), exporter
     raise TypeError(f"the only part of {format} is 'blocks'")
+
+
+def placed(format: str, parts: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Where `carry` wants them. What `quantize` writes stays on its device, and what describes groups is the CPU's."""
+    home = torch.device("cpu") if format.startswith(_CARRIED_ON_THE_CPU) else device
+    return {name: part.detach().to("cpu" if name in _SHARED else home) for name, part in parts.items()}
 
 
 def carry(format: str, shape: Sequence[int], parts: Mapping[str, Tensor]) -> Carried:

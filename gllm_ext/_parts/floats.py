@@ -18,7 +18,7 @@ def from_fp8(
 ) -> Carried:
     codes = expect(codes, "codes", [_FP8_DTYPES[kind], torch.uint8], [rows, columns]).view(torch.uint8)
     refuse(codes & 0x7F >= _FIRST_NOT_FINITE[kind], "codes")
-    weight = Grouped(codes, torch.ones(()) if scales is None else scales, group_shape=group_shape)
+    weight = Grouped(codes, torch.ones((), device=codes.device) if scales is None else scales, group_shape=group_shape)
     return grouped.to_blocks([f"_{kind}x128"], 8, rows, columns, weight)
 
 
@@ -27,6 +27,28 @@ def to_fp8(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
     assert carried.recipe is not None
     parts = {"codes": weight.codes.view(_FP8_DTYPES[carried.recipe.layout[1:5]]), "scales": weight.scales}
     return parts | grouped.optional_parts(weight, carried.recipe, rows, columns)
+
+
+def _padded_order(columns: int, padding: int) -> Tensor | None:
+    stored = torch.arange(columns + padding)
+    return torch.stack([stored.clamp(max=columns - 1), -(stored >= columns).long()]).int() if padding else None
+
+
+def from_mxfp8(_: str, rows: int, columns: int, codes: Tensor, scales: Tensor) -> Carried:
+    """A row's last group may be short."""
+    padding = -columns % 32
+    codes = expect(codes, "codes", [torch.float8_e4m3fn, torch.uint8], [rows, columns]).view(torch.uint8)
+    scales = expect(scales, "scales", [torch.float8_e8m0fnu, torch.uint8], [rows, -(-columns // 32)]).view(torch.uint8)
+    refuse(codes & 0x7F == 0x7F, "codes")
+    refuse(scales == 0xFF, "scales")
+    blocks = torch.cat([F.pad(codes, (0, padding)).unflatten(1, (-1, 32)), scales[..., None]], -1).flatten(1)
+    return Carried(blocks, Recipe("_mxfp8x32", columns + padding, 8), _padded_order(columns, padding))
+
+
+def to_mxfp8(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
+    """The scales are uint8, as in checkpoints."""
+    blocks = carried.blocks.unflatten(1, (-1, 33))
+    return {"codes": blocks[..., :32].flatten(1)[:, :columns].view(torch.float8_e4m3fn), "scales": blocks[..., 32]}
 
 
 def _fp4_parts(
@@ -68,7 +90,7 @@ def from_nvfp4(
     refuse(scales >= 0x7F, "scales", "NaN or a negative number")
     if global_scale is None and columns % 64 == 0:
         return Carried(_ggml_blocks(codes, scales, 16, 64))
-    global_scale = torch.ones(()) if global_scale is None else global_scale
+    global_scale = torch.ones((), device=codes.device) if global_scale is None else global_scale
     if global_scale.numel() != 1:
         raise ValueError(f"global_scale must be one number, not {list(global_scale.shape)}")
     check_scales(global_scale, "global_scale")
@@ -77,9 +99,8 @@ def from_nvfp4(
     codes, scales = F.pad(codes, (0, padding // 2)).unflatten(1, (-1, 64)), F.pad(scales, (0, padding // 16))
     factor = streams.as_bytes(global_scale.float().view(1)).expand(*codes.shape[:2], 4)
     blocks = torch.cat([codes, factor, scales.unflatten(1, (-1, 8))], -1).flatten(1)
-    stored = torch.arange(columns + padding)
-    order = torch.stack([stored.clamp(max=columns - 1), -(stored >= columns).long()]).int() if padding else None
-    return Carried(blocks, Recipe("_fp4x128", len(stored), 4, scale_dtype=global_scale.dtype), order)
+    recipe = Recipe("_fp4x128", columns + padding, 4, scale_dtype=global_scale.dtype)
+    return Carried(blocks, recipe, _padded_order(columns, padding))
 
 
 def to_nvfp4(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:

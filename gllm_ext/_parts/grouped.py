@@ -55,8 +55,9 @@ def to_blocks(layouts: Sequence[str], bits: int, rows: int, columns: int, weight
         codes = streams.unpack(codes, bits, columns)
         codes = 2 * codes if bits == 1 else codes  # on either side of a zero of 1
         if order is not None:
-            gathered = codes.index_select(1, order[0]).unflatten(1, (-1, block))
-            codes = gathered.where(order[1].view(-1, block) >= 0, zeros).flatten(1)
+            sources, owners = order.to(codes.device)
+            gathered = codes.index_select(1, sources).unflatten(1, (-1, block))
+            codes = gathered.where(owners.view(-1, block) >= 0, zeros).flatten(1)
         codes = streams.pack(codes, stored_bits)
     codes = codes.unflatten(1, (-1, block * stored_bits // 8))
 

@@ -89,6 +89,8 @@ def test_every_tensor_core_and_copy_form_is_calibrated(emulated, monkeypatch):
     for case in CASES.values():
         emulated.run(case.run, *case.inputs((1, 1, 8)))
     call_each_cuda_kernel(emulated)
+    for format in ("q4_0", "int8"):
+        emulated.run(gllm_ext.quantize, torch.ones(1, 32), format)
     # The main loops differ between formats only in their decoders, which have no such forms, and in dense or packed.
     for format in ("q4_0", "f16"):
         for gemm in [*distinct_kernels(target, family, format), *distinct_kernels(target, target.families[-1], format)]:

@@ -10,7 +10,7 @@ from support.experts import assert_routed, random_stack
 from support.parts import assert_product, make
 from support.products import TOLERANCES
 
-CASES = "int4-zeros int8-zeros int1 e4m3-blocks e5m2-rows nvfp4-odd squeeze3-outliers squeeze4"
+CASES = "int4-zeros int8-zeros int1 e4m3-blocks e5m2-rows mxfp8-odd nvfp4-odd squeeze3-outliers squeeze4"
 
 
 @pytest.mark.parametrize("case", CASES.split())

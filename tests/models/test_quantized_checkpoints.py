@@ -36,7 +36,7 @@ def compressed_case(format, ours, **settings):
         "format": format,
         "config_groups": {"group_0": {"weights": settings}},
     }
-    if settings.get("type") == "float" and settings["num_bits"] == 4:
+    if settings.get("type") == "float" and ours in ("nvfp4", "mxfp4", "mxfp8"):
         settings = settings | {"scale_dtype": torch.float8_e4m3fn if ours == "nvfp4" else torch.uint8}
     return ours, config, partial(compressed, format, **settings)
 
@@ -52,6 +52,13 @@ def modelopt(rows, columns):
     codes, scales, values, factors = fp4(rows, columns, 16)
     tensors = {"weight": codes, "weight_scale": scales.view(torch.float8_e4m3fn), "weight_scale_2": torch.tensor(0.02)}
     return tensors, factors * 0.02 * values
+
+
+def modelopt_mxfp8(rows, columns):
+    """As its MXFP8QTensor decodes them."""
+    codes, scales = torch.randn(rows, columns).to(torch.float8_e4m3fn), torch.randint(122, 126, (rows, columns // 32))
+    factors = spread(torch.exp2(scales - 127.0), codes.shape, 1, 32)
+    return {"weight": codes, "weight_scale": scales.byte()}, codes.float() * factors
 
 
 def mxfp4(rows, columns):
@@ -87,6 +94,8 @@ CASES = {
     "mxfp4": compressed_case(
         "mxfp4-pack-quantized", "mxfp4", num_bits=4, type="float", strategy="group", group_size=32
     ),
+    "mxfp8": compressed_case("mxfp8-quantized", "mxfp8", num_bits=8, type="float", strategy="group", group_size=32),
+    "modelopt-mxfp8": ("mxfp8", {"quant_method": "modelopt", "quant_algo": "MXFP8"}, modelopt_mxfp8),
     "mxfp4-blocks": ("mxfp4", {"quant_method": "mxfp4"}, mxfp4),
     "modelopt": ("nvfp4", {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}, modelopt),
     "fp8": ("fp8_e5m2", {"quant_method": "fp8"}, partial(fp8, dtype=torch.float8_e5m2)),

@@ -96,6 +96,13 @@ def _fp4(format, columns, global_scale=None):
     return weight, factors * (global_scale or 1) * values
 
 
+def _mxfp8(columns):
+    codes = (torch.randn(21, columns) * 75).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.randint(117, 122, (21, -(-columns // 32)), dtype=torch.uint8)
+    weight = QuantizedTensor.from_parts("mxfp8", codes.shape, codes=codes, scales=scales.view(torch.float8_e8m0fnu))
+    return weight, codes.float() * spread(2.0 ** (scales.float() - 127), codes.shape, 1, 32)
+
+
 def _squeeze(bits, columns, share):
     parts, floats = squeeze_parts(21, columns, bits, share)
     return QuantizedTensor.from_parts(f"squeeze{bits}", floats.shape, **parts), floats
@@ -118,6 +125,8 @@ CASES = {
     **{f"{kind}-tensor": partial(_fp8, kind, (21, 256), 21, 256) for kind in ("e4m3", "e5m2")},
     **{f"{kind}-rows": partial(_fp8, kind, (21, 200), 1, 200) for kind in ("e4m3", "e5m2")},
     **{f"{kind}-blocks": partial(_fp8, kind, (130, 320), 128, 128) for kind in ("e4m3", "e5m2")},
+    "mxfp8": partial(_mxfp8, 96),
+    "mxfp8-odd": partial(_mxfp8, 203),
     "mxfp4": partial(_fp4, "mxfp4", 96),
     "nvfp4": partial(_fp4, "nvfp4", 192),
     "nvfp4-global": partial(_fp4, "nvfp4", 256, 0.0123),

@@ -28,17 +28,6 @@ inline void fold_trits(Words* codes) {
   for (int i = 0; i < kBytes; ++i) codes[i] = (sums[i] * 256 + 242) / 243;
 }
 
-// How many low bits of its values the earlier pieces have placed.
-consteval int bits_before(const Format& format, int index) {
-  const Piece& piece = format.pieces[index];
-  int bits = 0;
-  for (int i = 0; i < index; ++i) {
-    if (format.pieces[i].field == piece.field && format.pieces[i].covers(piece.first_value))
-      bits += format.pieces[i].bits;
-  }
-  return bits;
-}
-
 template <FormatId Id, int Index>
 inline void place(const Words* __restrict values, Words* __restrict words) {
   constexpr Piece piece = kFormats[Id].pieces[Index];

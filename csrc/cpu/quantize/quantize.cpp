@@ -21,16 +21,6 @@ namespace {
 
 const Quantizers& quantizers_of(const Isa* isa) { return isa != nullptr ? *isa->quantizers : portable::kQuantizers; }
 
-// Only ratios matter. The floor lets a group whose columns all have no importance be rounded as if they had the same.
-std::vector<float> normalized(const float* importance, int64_t columns) {
-  constexpr float kFloor = 0x1p-40f;
-  const float largest = *std::max_element(importance, importance + columns);
-  std::vector<float> result(columns, 1);
-  if (largest == 0) return result;
-  for (int64_t column = 0; column < columns; ++column) result[column] = std::max(importance[column] / largest, kFloor);
-  return result;
-}
-
 int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8_t* codes, float* scales, int threads) {
   struct alignas(kCacheLine) Vector {
     float lanes[kMaxLanes];
@@ -38,7 +28,7 @@ int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8
   std::vector<float> importance;
   if (is_one_pass(recipe.method)) weight.importance = nullptr;
   if (weight.importance != nullptr) {
-    importance = normalized(weight.importance, weight.columns);
+    importance = normalized_importance(weight.importance, weight.columns);
     weight.importance = importance.data();
   }
   threads = static_cast<int>(
@@ -69,6 +59,15 @@ int64_t convert(const FloatMatrix& weight, uint8_t* elements, int threads) {
 }
 
 }  // namespace
+
+std::vector<float> normalized_importance(const float* importance, int64_t columns) {
+  constexpr float kFloor = 0x1p-40f;
+  const float largest = *std::max_element(importance, importance + columns);
+  std::vector<float> result(columns, 1);
+  if (largest == 0) return result;
+  for (int64_t column = 0; column < columns; ++column) result[column] = std::max(importance[column] / largest, kFloor);
+  return result;
+}
 
 bool can_quantize(FormatId format) { return is_writable(format); }
 

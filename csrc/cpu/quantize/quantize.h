@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "cpu/isa.h"
 #include "cpu/quantize/task.h"
@@ -9,6 +10,9 @@
 namespace gllm::cpu {
 
 bool can_quantize(FormatId format);
+
+// Only ratios matter. The floor lets a group whose columns all have no importance be rounded as if they had the same.
+std::vector<float> normalized_importance(const float* importance, int64_t columns);
 
 // Both return -1, or the index of the first weight of the first block or group that cannot be held: it has a weight
 // that is not finite, or is too large. A null `isa` stands for portable code, which writes the same bytes.

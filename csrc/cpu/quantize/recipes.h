@@ -58,6 +58,7 @@ constexpr Recipe block_recipe(FormatId id, bool is_weighted) {
   const int lowest_sub = encoding.sub_scale == SubScale::twos_complement ? -128 : -encoding.sub_zero;
   return {.method = method_for(encoding, is_weighted),
           .format = &format,
+          .meaning = format.meaning,
           .block = encoding.block,
           .group = encoding.group(),
           .values = values,

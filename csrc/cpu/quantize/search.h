@@ -2,7 +2,7 @@
 //
 // With the codes fixed, the best scale has a closed form; with the scale fixed, each weight takes its nearest level.
 // Alternating the two stops at the first of many local minima, so a search starts from a ladder of scales. Nothing is
-// fused and no lane meets another, so every ISA computes the same bits.
+// fused and no lane meets another, so every ISA, and a GPU, computes the same bits.
 #pragma once
 
 #include "cpu/quantize/levels.h"
@@ -14,14 +14,16 @@ struct Group {
   const Floats* importance;
   int64_t size;
 
-  Group part(int64_t index, int64_t length) const { return {x + index * length, importance + index * length, length}; }
+  GLLM_LANEWISE Group part(int64_t index, int64_t length) const {
+    return {x + index * length, importance + index * length, length};
+  }
 };
 
 // The first of the weights that are furthest from zero.
-inline Floats extreme_of(Group group) {
+GLLM_LANEWISE Floats extreme_of(Group group) {
   Floats extreme = group.x[0];
   Ints largest = as<Ints>(abs(extreme));
-#pragma GCC unroll 4
+  GLLM_UNROLL_A_LITTLE
   for (int64_t i = 1; i < group.size; ++i) {
     const auto magnitude = as<Ints>(abs(group.x[i]));
     extreme = magnitude > largest ? group.x[i] : extreme;
@@ -30,8 +32,9 @@ inline Floats extreme_of(Group group) {
   return extreme;
 }
 
-inline Floats largest_magnitude(Group group) {
+GLLM_LANEWISE Floats largest_magnitude(Group group) {
   Ints largest = {};
+  GLLM_ROLLED
   for (int64_t i = 0; i < group.size; ++i) largest = max(as<Ints>(abs(group.x[i])), largest);
   return as<Floats>(largest);
 }
@@ -40,32 +43,35 @@ struct Span {
   Floats low, high;
 };
 
-inline Span span_of(Group group) {
+GLLM_LANEWISE Span span_of(Group group) {
   Span span{group.x[0], group.x[0]};
-#pragma GCC unroll 4
+  GLLM_UNROLL_A_LITTLE
   for (int64_t i = 1; i < group.size; ++i) span = {min(group.x[i], span.low), max(span.high, group.x[i])};
   return span;
 }
 
-inline Floats total_importance(Group group) {
+GLLM_LANEWISE Floats total_importance(Group group) {
   Floats total = {};
+  GLLM_ROLLED
   for (int64_t i = 0; i < group.size; ++i) total += group.importance[i];
   return total;
 }
 
 // The best scale for codes of +1 and -1.
-inline Floats mean_magnitude(Group group) {
+GLLM_LANEWISE Floats mean_magnitude(Group group) {
   const Floats share = 1 / total_importance(group);
   Floats mean = {};
+  GLLM_ROLLED
   for (int64_t i = 0; i < group.size; ++i) mean += group.importance[i] * share * abs(group.x[i]);
   return mean;
 }
 
 // The error that a stored scale and offset leave. Multiplying by `unit` keeps its squares within f32's range.
 template <class Levels>
-inline Floats error_of(Group group, const Levels& levels, Floats scale, Floats offset, Floats unit) {
+GLLM_LANEWISE Floats error_of(Group group, const Levels& levels, Floats scale, Floats offset, Floats unit) {
   const Floats inverse = inverse_of(scale);
   Floats error = {};
+  GLLM_ROLLED
   for (int64_t i = 0; i < group.size; ++i) {
     const Floats x = group.x[i] - offset, miss = (levels.nearest(x * inverse) * scale - x) * unit;
     error += group.importance[i] * miss * miss;
@@ -83,7 +89,7 @@ struct Fit {
 
 // The first candidate puts the extreme on the outermost level, so weights that already lie on the levels stay there.
 template <class Levels>
-inline Fit fit_scale(Group group, const Levels levels, Range range, const Search& search) {
+GLLM_LANEWISE Fit fit_scale(Group group, const Levels levels, Range range, const Search& search) {
   const Floats extreme = extreme_of(group);
   const Floats outermost = splat(static_cast<float>(-range.low > range.high ? range.low : range.high));
   Floats best_rung = outermost, best_score = {}, stiffness = {};
@@ -91,7 +97,7 @@ inline Fit fit_scale(Group group, const Levels levels, Range range, const Search
   const auto attempt = [&](Floats rung) {
     const Floats inverse = inverse_of(extreme / rung);
     Floats qq = {}, qt = {};
-#pragma GCC unroll 4
+    GLLM_UNROLL_A_LITTLE
     for (int64_t i = 0; i < group.size; ++i) {
       const Floats t = group.x[i] * inverse, q = levels.nearest(t), weighted = group.importance[i] * q;
       qq += weighted * q;
@@ -106,18 +112,21 @@ inline Fit fit_scale(Group group, const Levels levels, Range range, const Search
   };
 
   attempt(outermost);
-  for (const Ladder& ladder : search.ladders) {
+  const auto climb = [&](Ladder ladder) {
     const float step = (ladder.last - ladder.first) / static_cast<float>(ladder.rungs - 1);
+    GLLM_ROLLED
     for (int i = 0; i < ladder.rungs; ++i) attempt(splat(ladder.first + step * static_cast<float>(i)));
-  }
+  };
+  climb(search.ladders[0]);
+  climb(search.ladders[1]);
+  GLLM_ROLLED
   for (int round = 0; round < search.polishes; ++round) attempt(best_rung);
   return {extreme / best_rung, Floats{}, stiffness, Floats{}};
 }
 
 // Levels 0 to `top`. The candidates move each end of the group's span in or out by a part of a step. K-quants can only
 // subtract their minimums, which `is_subtracted` respects.
-inline Fit fit_scale_and_offset(Group group, int top, bool is_subtracted) {
-  constexpr float kMargins[] = {-0.5f, -0.25f, 0, 0.25f, 0.5f};
+GLLM_LANEWISE Fit fit_scale_and_offset(Group group, int top, bool is_subtracted) {
   constexpr int kPolishes = 2;
   const Uniform levels({0, top});
   const auto steps = static_cast<float>(top);
@@ -126,6 +135,7 @@ inline Fit fit_scale_and_offset(Group group, int top, bool is_subtracted) {
 
   const Floats total = total_importance(group), share = 1 / total;
   Floats mean = {};
+  GLLM_ROLLED
   for (int64_t i = 0; i < group.size; ++i) mean += group.importance[i] * share * group.x[i];
 
   Fit best{(span.high - span.low) / steps, span.low, total, Floats{}};
@@ -135,6 +145,7 @@ inline Fit fit_scale_and_offset(Group group, int top, bool is_subtracted) {
     // Levels count from the mean's, or one very important weight would leave their variance to cancellation.
     const Floats centre = mean * inverse - shift, pivot = levels.nearest(centre);
     Floats q1 = {}, qq = {}, qt = {};
+    GLLM_ROLLED
     for (int64_t i = 0; i < group.size; ++i) {
       const Floats t = (group.x[i] - mean) * inverse;
       const Floats q = as<Floats>(levels.shifted(t + centre)) - (pivot + Uniform::kRounder);
@@ -153,12 +164,16 @@ inline Fit fit_scale_and_offset(Group group, int top, bool is_subtracted) {
             is_better ? mean_level : best.mean_level};
   };
 
-  for (const float below : kMargins) {
-    for (const float above : kMargins) {
+  GLLM_ROLLED
+  for (int low = -2; low <= 2; ++low) {
+    GLLM_ROLLED
+    for (int high = -2; high <= 2; ++high) {
+      const float below = 0.25f * static_cast<float>(low), above = 0.25f * static_cast<float>(high);
       const Floats scale = (span.high - span.low) / (steps + below + above);
       attempt(scale, span.low + below * scale);
     }
   }
+  GLLM_ROLLED
   for (int round = 0; round < kPolishes; ++round) attempt(best.scale, best.offset);
   return best;
 }

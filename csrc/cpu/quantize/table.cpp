@@ -7,51 +7,12 @@ namespace gllm::cpu::GLLM_ISA {
 namespace rounding {
 namespace {
 
-template <Method M>
-[[gnu::flatten]] inline void round_once(const Recipe& recipe, Group block, Floats largest, Fields& out) {
-  if constexpr (M == Method::extreme) round_to_extreme(block, recipe.values, out);
-  if constexpr (M == Method::span) round_to_span(block, recipe.values.high, out);
-  if constexpr (M == Method::bytes) round_to_bytes(block, largest, out);
-  if constexpr (M == Method::summed_bytes) round_to_summed_bytes(block, out);
+template <const Recipe& Known>
+[[gnu::flatten]] inline void round_once_by(Group block, Floats largest, Fields& out) {
+  round_once(Known, block, largest, out);
 }
 
-[[gnu::noinline]] void search(const Recipe& recipe, Group block, Fields& out) {
-  const Meaning& meaning = recipe.format->meaning;
-  const bool is_iq4 = meaning.codebook == Codebook::iq4;
-  const Uniform uniform(recipe.values, meaning.zero);
-  switch (recipe.method) {
-    case Method::signs:
-      return keep_signs(block, 0, out);
-    case Method::scale:
-      return is_iq4 ? search_scale(block, Iq4{}, recipe, out) : search_scale(block, uniform, recipe, out);
-    case Method::scale_and_min:
-      return search_scale_and_min(block, recipe.values.high, out);
-    case Method::sub_scales:
-      return is_iq4 ? search_sub_scales(block, Iq4{}, recipe, out) : search_sub_scales(block, uniform, recipe, out);
-    case Method::sub_scales_and_mins:
-      return search_sub_scales_and_mins(block, recipe, out);
-    case Method::minifloat_scales:
-      return search_minifloat_scales(block, recipe, out);
-    default:
-      return;
-  }
-}
-
-void round_group(const Recipe& recipe, Group group, Floats largest, Fields& out) {
-  switch (recipe.element) {
-    case Element::int8:
-      return divide_by_largest(group, Uniform({-127, 127}), largest / 127, out);
-    case Element::int4:
-    case Element::int2:
-      return search_scale(group, Uniform(recipe.values), recipe, out);
-    case Element::int1:
-      return keep_signs(group, -1, out);
-    case Element::e4m3:
-      return divide_by_largest(group, kE4m3, largest / kE4m3.largest, out);
-    case Element::e5m2:
-      return divide_by_largest(group, kE5m2, largest / kE5m2.largest, out);
-  }
-}
+[[gnu::noinline]] void search_any_format(const Recipe& recipe, Group block, Fields& out) { search(recipe, block, out); }
 
 // Rounds one block in each lane, and leaves its bytes in `words`. Returns the lanes whose scales fit.
 using Encoder = Ints (*)(const Recipe&, Group, Floats largest, Fields&, Words* words);
@@ -63,9 +24,9 @@ Ints encode_block(const Recipe& recipe, Group block, Floats largest, Fields& fie
   // A single pass is short enough to gain from knowing its format.
   if (constexpr bool has_one_pass = is_one_pass(kUnweighted.method);
       has_one_pass && recipe.method == kUnweighted.method) {
-    round_once<kUnweighted.method>(kUnweighted, block, largest, fields);
+    round_once_by<kUnweighted>(block, largest, fields);
   } else {
-    search(recipe, block, fields);
+    search_any_format(recipe, block, fields);
   }
   return pack<Id>(fields, words);
 }

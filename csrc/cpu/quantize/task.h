@@ -17,7 +17,7 @@ struct FloatMatrix {
   const float* importance;  // of each column's squared error, finite and not negative; or null
 };
 
-enum class Element : uint8_t { int8, int4, int2, int1, e4m3, e5m2 };
+enum class Element : uint8_t { int8, int4, int2, int1, e4m3, e5m2, mx_e4m3 };
 
 enum class Method : uint8_t {
   // One pass, rounding as ggml does.
@@ -52,6 +52,7 @@ struct Search {
 struct Recipe {
   Method method = Method::extreme;
   const Format* format = nullptr;  // or null, for bare codes
+  Meaning meaning = {};            // the format's, which a GPU cannot reach
   Element element = Element::int8;
   int64_t block = 0;  // weights
   int64_t group = 0;
@@ -60,6 +61,17 @@ struct Recipe {
   Search search = {};
   float limit = 0;  // on a weight's magnitude
 };
+
+// How many low bits of its values the earlier pieces have placed.
+constexpr int bits_before(const Format& format, int index) {
+  const Piece& piece = format.pieces[index];
+  int bits = 0;
+  for (int i = 0; i < index; ++i) {
+    if (format.pieces[i].field == piece.field && format.pieces[i].covers(piece.first_value))
+      bits += format.pieces[i].bits;
+  }
+  return bits;
+}
 
 inline constexpr int kMaxLanes = 16;
 inline constexpr int64_t kAllFit = INT64_MAX;

@@ -14,7 +14,7 @@ from gllm_ext._models.decoder.block import Block, Inputs, Parts
 from gllm_ext._models.decoder.cache import Room, growable_layer
 from gllm_ext._tensor import QuantizedTensor
 
-_FLOAT_FORMATS = frozenset(("f32", "f16", "bf16", "fp8_e4m3", "fp8_e5m2", "squeeze3", "squeeze4"))
+_FLOAT_FORMATS = frozenset(("f32", "f16", "bf16", "fp8_e4m3", "fp8_e5m2", "mxfp8", "squeeze3", "squeeze4"))
 _SETTINGS = itemgetter("_parameters", "precision", "activation")
 _MAX_DECODE_QUERIES = 8
 
