@@ -38,8 +38,8 @@ def quantize_groups(
 ) -> tuple[Tensor, Tensor]:
     """A matrix's `[rows, columns]` codes and `[rows, groups]` f32 scales: a weight is its scale times its code.
 
-    A row's last group may be short. int4's and int2's scales may be negative, and mxfp8's are powers of two or zero. The
-    formats of 8 bits ignore `importance`.
+    A row's last group may be short. int4's and int2's scales may be negative, and mxfp8's are powers of two or zero.
+    The formats of 8 bits ignore `importance`.
     """
     if format not in CODE_DTYPES:
         raise ValueError(f"unknown format {format!r}; choose from {', '.join(CODE_DTYPES)}")
