@@ -83,6 +83,16 @@ __device__ inline void for_each_tile(const Quantization& call, const Scratch scr
   }
 }
 
+// At run time, trit_of would need local memory.
+struct Trits {
+  Trit of[256] = {};
+
+  constexpr Trits() {
+    for (int i = 0; i < 256; ++i) of[i] = trit_of(i);
+  }
+};
+__device__ constexpr Trits kTrits;
+
 // As cpu/quantize/packing.h does, but with the format as data: code for each would take too long to compile. Returns
 // whether the f16 fields are finite.
 __device__ inline bool pack(const Format& format, Fields& fields, uint8_t* bytes) {
@@ -91,7 +101,7 @@ __device__ inline bool pack(const Format& format, Fields& fields, uint8_t* bytes
 #pragma unroll 1
     for (int i = 0; i < format.block_bytes; ++i) bytes[i] = 0;
 #pragma unroll 1
-    for (int i = 0; i < format.block; ++i) bytes[trit_of(i).index] += fields.codes[i] * (81 / trit_of(i).power);
+    for (int i = 0; i < format.block; ++i) bytes[kTrits.of[i].index] += fields.codes[i] * (81 / kTrits.of[i].power);
 #pragma unroll 1
     for (int i = 0; i < format.block_bytes; ++i) fields.codes[i] = static_cast<int8_t>((bytes[i] * 256 + 242) / 243);
   }
