@@ -41,6 +41,14 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def position_bytes(rows: int, columns: int, /) -> int: ...
+def pack_positions(nibbles: Tensor, packed: Tensor, rows: int, columns: int, threads: int, /) -> None: ...
+def unpack_positions(packed: Tensor, rows: int, columns: int, nibbles: Tensor, threads: int, /) -> None: ...
+
+# These take a 2:4 weight's bytes, its kept values' layout, and its size with the zeros.
+decode_sparse_rows = decode_rows
+sparse_linear = linear
+
 def grouped_linear(
     x: Tensor,
     packed: Tensor,
@@ -103,7 +111,6 @@ def rope(
 
 MAX_GEMV_TOKENS: int
 RECORD_COLUMNS: int
-SLICE_BYTES: int
 TOKEN_MULTIPLE: int
 
 class Tiling:
@@ -113,8 +120,11 @@ class Tiling:
     registers: int
     stages: int
     shared_bytes: int
+    slice_columns: int
+    slice_bytes: int
+    promotion_instructions: float
 
-def gemm_tilings(family: str, format: str, type: str, /) -> list[Tiling]: ...
+def gemm_tilings(family: str, format: str, input: str, is_sparse: bool, /) -> list[Tiling]: ...
 def gemv_shape(
     format: str, type: str, tokens: int, rows: int, columns: int, sm: int, sm_count: int, /
 ) -> tuple[int, int, int, int]: ...

@@ -21,7 +21,9 @@ float largest_magnitude(const void* x, Real type, int64_t count) {
 
 }  // namespace
 
-int run_length(const Linear& call) { return run_length(call.precision, kLayouts[call.weight.format].encoding, false); }
+int run_length(const Linear& call, bool is_sparse) {
+  return run_length(call.precision, kLayouts[call.weight.format].encoding, is_sparse);
+}
 
 TokenRounder::TokenRounder(const void* x, Real type, int64_t token, int64_t columns, Precision precision, int run)
     : x_(static_cast<const uint8_t*>(x) + token * columns * size_of(type)),
@@ -31,8 +33,8 @@ TokenRounder::TokenRounder(const void* x, Real type, int64_t token, int64_t colu
   if (precision == Precision::nvfp4) token_scale_ = token_scale(precision, largest_magnitude(x_, type, columns));
 }
 
-TokenRounder::TokenRounder(const Linear& call, int64_t token)
-    : TokenRounder(call.x, call.type, token, call.weight.columns, call.precision, run_length(call)) {}
+TokenRounder::TokenRounder(const Linear& call, bool is_sparse, int64_t token)
+    : TokenRounder(call.x, call.type, token, call.weight.columns, call.precision, run_length(call, is_sparse)) {}
 
 void TokenRounder::round(int64_t first, int64_t count, float* values) const {
   for (int64_t i = 0; i < count; ++i) values[i] = load_real(x_, type_, first + i);

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gllm_ext import _native
+from gllm_ext._formats import kept_layout
 
-_SPARSE = ":2of4"
 _WITHOUT_GROUPS = ("squeeze3", "squeeze4")
 
 
@@ -18,7 +18,7 @@ class Rounder(Protocol):
 
 def run_length(precision: str, layout: str) -> int:
     """How many activations share a scale when they meet a weight in that layout."""
-    kept = layout.removesuffix(_SPARSE)
+    kept = kept_layout(layout) or layout
     return _native.run_length(precision, "f32" if kept in _WITHOUT_GROUPS else kept, kept != layout)
 
 

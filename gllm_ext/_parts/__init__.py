@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gllm_ext._parts import floats, integers, lookup
+from gllm_ext._parts import floats, integers, lookup, sparse
 from gllm_ext._parts.carried import Carried, Recipe
 
 __all__ = ["Carried", "Recipe", "carry", "placed", "take_apart"]
@@ -27,9 +27,13 @@ _FAMILIES: dict[str, tuple[_Importer, _Exporter]] = {
     r"(mxfp4)": (floats.from_mxfp4, floats.to_nvfp4),
     r"(nvfp4)": (floats.from_nvfp4, floats.to_nvfp4),
     r"squeeze(\d)": (lookup.from_tables, lookup.to_tables),
+    r"(f32|f16|bf16)_2of4": (sparse.from_floats, sparse.to_parts),
+    r"(fp8_e4m3|fp8_e5m2)_2of4": (sparse.from_fp8, sparse.to_parts),
+    r"(mxfp4)_2of4": (sparse.from_mxfp4, sparse.to_parts),
+    r"(nvfp4)_2of4": (sparse.from_nvfp4, sparse.to_parts),
 }
 _SHARED = ("g_idx", "group_shape")  # by the matrices of a stack
-_CARRIED_ON_THE_CPU = ("awq", "gptq", "squeeze")
+_CARRIED_ON_THE_CPU = r"awq4|gptq\d|squeeze\d|.*_2of4"
 
 
 def _family(format: str) -> tuple[_Importer, _Exporter]:
@@ -40,8 +44,8 @@ def _family(format: str) -> tuple[_Importer, _Exporter]:
 
 
 def placed(format: str, parts: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Where `carry` wants them. What `quantize` writes stays on its device, and what describes groups is the CPU's."""
-    home = torch.device("cpu") if format.startswith(_CARRIED_ON_THE_CPU) else device
+    """Where `carry` wants them. Plain codes and scales stay on their device; what describes groups does not."""
+    home = torch.device("cpu") if re.fullmatch(_CARRIED_ON_THE_CPU, format) else device
     return {name: part.detach().to("cpu" if name in _SHARED else home) for name, part in parts.items()}
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts import grouped
-from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse
+from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse, trailing_padding
 from gllm_ext._parts.grouped import Grouped
 
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -29,11 +29,6 @@ def to_fp8(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
     return parts | grouped.optional_parts(weight, carried.recipe, rows, columns)
 
 
-def _padded_order(columns: int, padding: int) -> Tensor | None:
-    stored = torch.arange(columns + padding)
-    return torch.stack([stored.clamp(max=columns - 1), -(stored >= columns).long()]).int() if padding else None
-
-
 def from_mxfp8(_: str, rows: int, columns: int, codes: Tensor, scales: Tensor) -> Carried:
     """A row's last group may be short."""
     padding = -columns % 32
@@ -42,7 +37,7 @@ def from_mxfp8(_: str, rows: int, columns: int, codes: Tensor, scales: Tensor) -
     refuse(codes & 0x7F == 0x7F, "codes")
     refuse(scales == 0xFF, "scales")
     blocks = torch.cat([F.pad(codes, (0, padding)).unflatten(1, (-1, 32)), scales[..., None]], -1).flatten(1)
-    return Carried(blocks, Recipe("_mxfp8x32", columns + padding, 8), _padded_order(columns, padding))
+    return Carried(blocks, Recipe("_mxfp8x32", columns + padding, 8), trailing_padding(columns, columns + padding))
 
 
 def to_mxfp8(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
@@ -76,6 +71,13 @@ def split_nvfp4(blocks: Tensor) -> dict[str, Tensor]:
     return {"codes": codes, "scales": scales.masked_fill(scales == 0x7F, 0)}
 
 
+def split_mxfp4(blocks: Tensor) -> dict[str, Tensor]:
+    """Likewise."""
+    scales, paired = blocks.unflatten(-1, (-1, 17)).split([1, 16], -1)
+    codes = streams.pack(torch.cat([paired & 15, paired >> 4], -1).flatten(-2), 4)
+    return {"codes": codes, "scales": scales.flatten(-2).view(torch.float8_e8m0fnu)}
+
+
 def from_mxfp4(_: str, rows: int, columns: int, codes: Tensor, scales: Tensor) -> Carried:
     codes, scales = _fp4_parts(rows, columns, codes, scales, 32, torch.float8_e8m0fnu)
     refuse(scales == 0xFF, "scales")
@@ -100,7 +102,7 @@ def from_nvfp4(
     factor = streams.as_bytes(global_scale.float().view(1)).expand(*codes.shape[:2], 4)
     blocks = torch.cat([codes, factor, scales.unflatten(1, (-1, 8))], -1).flatten(1)
     recipe = Recipe("_fp4x128", columns + padding, 4, scale_dtype=global_scale.dtype)
-    return Carried(blocks, recipe, _padded_order(columns, padding))
+    return Carried(blocks, recipe, trailing_padding(columns, recipe.columns))
 
 
 def to_nvfp4(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:

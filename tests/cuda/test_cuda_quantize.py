@@ -11,7 +11,7 @@ from gllm_ext._group_quantizers import quantize_groups
 from gllm_ext._parts.bits import as_bytes
 from support.quantizers import hard_weights, mxfp8_parts, scaled_by_largest
 
-WRITABLE = [name for name, info in gllm_ext.formats().items() if info.writable]
+WRITABLE = [name for name, info in gllm_ext.formats().items() if info.writable and not name.endswith("_2of4")]
 FLOATS = ("f32", "f16", "bf16")
 
 
