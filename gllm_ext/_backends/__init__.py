@@ -10,6 +10,13 @@ from gllm_ext._formats import kept_layout
 
 
 class Backend(StorageWithPositions, Protocol):
+    def quantize(self, weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
+        """Of a contiguous matrix. Here and below, `importance` is on the CPU."""
+
+    def quantize_groups(
+        self, weight: Tensor, format: str, group_size: int, importance: Tensor | None, codes: Tensor, scales: Tensor
+    ) -> None: ...
+
     def attention(
         self,
         q: Tensor,
