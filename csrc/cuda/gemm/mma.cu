@@ -100,6 +100,7 @@ __global__ void __maxnreg__((kTiling<Id, In, IsSparse, TileTokens>.registers))
     mma_kernel(const __grid_constant__ Problem problem) {
   constexpr Tiling T = kTiling<Id, In, IsSparse, TileTokens>;
   constexpr int kTiles = T.warp_tiles();
+  constexpr bool kIsPromoted = T.mode.is_promoted();
   const uint32_t warp = ptx::warp_index(), lane = threadIdx.x % kLanes;
 
   const Job job(problem, blockIdx.x, T.rows);
@@ -114,7 +115,7 @@ __global__ void __maxnreg__((kTiling<Id, In, IsSparse, TileTokens>.registers))
       Operands a[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) a[tile] = panels[tile].template decode<Slice>();
-      if constexpr (T.mode.is_promoted()) {
+      if constexpr (kIsPromoted) {
         multiply_and_promote<T>(a[0], x, problem.call.tokens - job.first_token, sums[0]);
       } else {
         multiply<T>(a, x, sums);
