@@ -54,7 +54,7 @@ class NarrowLoop(Loop):
         x = uneven(tokens, floats.shape[1], dtype)
         results = [gemm.run(card, x, weight, bias, activation, parts, cluster) for card in self.cards(**options)]
         assert_close(results[0], x, weight, floats, bias, activation, gemm.precision)
-        assert torch.equal(results[0], results[-1]), "the order in which warps and blocks ran has changed the bits"
+        assert torch.equal(results[0], results[-1]), f"the order in which warps ran has changed the bits of {gemm}"
 
 
 @pytest.fixture(params=emulated_params() + REAL)

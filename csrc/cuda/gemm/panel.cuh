@@ -26,7 +26,8 @@ class Positions {
     if constexpr (M.is_narrow()) {
       return interleaved(spans_[Step], ptx::exchange<1>(spans_[Step]), t_ % 2 == 0 ? 0x5140 : 0x3726);
     } else {
-      return Step % 2 == 0 ? spans_[Step / 2] : ptx::exchange<2>(spans_[Step / 2]);
+      // Always a copy, since a wgmma may still be reading it when the next panel is loaded.
+      return ptx::value_in_quad(spans_[Step / 2], Step % 2 * 2 + t_ % 2);
     }
   }
 
