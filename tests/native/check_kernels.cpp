@@ -82,7 +82,10 @@ bool matches(const cpu::Isa& isa, const Weight& weight, int64_t tokens, Precisio
   const auto [data, format, rows, columns] = weight.matrix;
   std::vector<uint8_t> x = random_reals(tokens * columns, type);
   const std::vector<uint8_t> bias = random_reals(rows, type);
-  if (tokens > 2) store_real(x.data(), type, columns + 3, NAN);
+  // A row of a 2:4 weight need read only two activations of a group.
+  for (int column = weight.positions.empty() ? 3 : 0; column < 4 && tokens > 2; ++column) {
+    store_real(x.data(), type, columns + column, NAN);
+  }
   std::vector<uint8_t> actual(tokens * rows * size_of(type));
   std::vector<uint8_t> expected(actual.size());
   Linear call{x.data(), weight.matrix, bias.data(), actual.data(), tokens, type, type, activation, precision};
