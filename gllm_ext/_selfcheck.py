@@ -116,11 +116,8 @@ class SparseFormatCheck(FormatCheck):
     """The same for a 2:4 format, whose bytes cannot be random."""
 
     def _weight_on(self, device: torch.device | str) -> QuantizedTensor:
-        return QuantizedTensor.from_parts(
-            self._format,
-            self._weight.shape,
-            **{name: part.to(device) for name, part in self._weight.to_parts().items()},
-        )
+        parts = {name: part.to(device) for name, part in self._weight.to_parts().items()}
+        return QuantizedTensor.from_parts(self._format, self._weight.shape, dtype=self._weight.dtype, **parts)
 
     def _random_blocks(self) -> Tensor:
         floats = torch.randn(_ROWS, _COLUMNS, generator=self._random)
