@@ -153,7 +153,7 @@ def test_every_scale_byte_that_activations_can_have(loop):
             x = torch.zeros(254, 256)
             x[:, 32] = 2.0 ** torch.arange(-126, 128).double()
         floats = torch.zeros(2, 256)
-        floats[:, 32] = torch.tensor([3 * 2.0**-8, 3 * 2.0**8])
+        floats[:, 32] = torch.tensor([3 * 2.0**-8, 3 * 2.0 ** (1 if gemm.input == "nvfp4" else 8)])
         format = FORMAT_OF_SPARSE_LAYOUT.get(gemm.format, gemm.input)
         weight = gllm_ext.quantize(floats, format)
         expected = x.double() @ weight.dequantize().double().T
