@@ -65,8 +65,21 @@ def grouped_linear(
 ) -> None: ...
 def run_length(precision: str, format: str, is_sparse: bool, /) -> int: ...
 def round_activations(x: Tensor, columns: int, precision: str, run: int, out: Tensor, threads: int, /) -> None: ...
-def decode_lookup(*arguments: object) -> None: ...
-def lookup_gemv(*arguments: object) -> None: ...
+def decode_lookup(
+    packed: Tensor, bits: int, rows: int, columns: int, indices: Tensor | None, first: int, out: Tensor, threads: int, /
+) -> None: ...
+def lookup_gemv(
+    x: Tensor,
+    packed: Tensor,
+    bits: int,
+    rows: int,
+    columns: int,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor,
+    threads: int,
+    /,
+) -> None: ...
 def attention(
     q: Tensor,
     k: Tensor,

@@ -64,10 +64,3 @@ def places_of(nibbles: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's i and j."""
     each = torch.stack([nibbles & 15, nibbles >> 4], -1).flatten(-2)
     return each & 3, each >> 2
-
-
-def spread_kept(kept: Tensor, nibbles: Tensor, out: Tensor) -> None:
-    """The reverse of `take_kept`."""
-    (i, j), first, second = places_of(nibbles), kept[:, 0::2], kept[:, 1::2]
-    for place in range(4):
-        out[:, place::4] = first.where(i == place, second.where(j == place, 0))

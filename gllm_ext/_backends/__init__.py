@@ -31,8 +31,6 @@ class Backend(StorageWithPositions, Protocol):
         out: Tensor,
     ) -> None: ...
 
-    def round_activations(self, x: Tensor, precision: str, run: int, out: Tensor) -> None: ...
-
     def linear(
         self,
         x: Tensor,

@@ -1,6 +1,5 @@
 """The CPU's kernels, on torch's threads."""
 
-import sys
 from typing import Any
 
 from torch import Tensor, get_num_threads
@@ -58,11 +57,11 @@ def decode_sparse_rows(packed: Tensor, kept: str, rows: int, columns: int, indic
 
 
 def _decode_lookup(*arguments: Any) -> None:
-    _native.decode_lookup(*arguments, get_num_threads())
+    _native.decode_lookup(*(*arguments, get_num_threads()))
 
 
 def _lookup_gemv(*arguments: Any) -> None:
-    _native.lookup_gemv(*arguments, get_num_threads())
+    _native.lookup_gemv(*(*arguments, get_num_threads()))
 
 
 def attention(
@@ -97,7 +96,7 @@ def linear(
 ) -> None:
     if format in lookup.BITS:
         tables = packed, lookup.BITS[format], rows, columns
-        lookup.linear(sys.modules[__name__], _lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
+        lookup.linear(round_activations, _lookup_gemv, _decode_lookup, x, tables, bias, activation, precision, out)
         return
     if kept := kept_layout(format):
         _native.sparse_linear(x, packed, kept, rows, columns, bias, activation, precision, out, get_num_threads())

@@ -2,23 +2,19 @@
 
 import functools
 import importlib
-import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._backends import cublas, cuda_quantizers, lookup
-from gllm_ext._backends.cuda_positions import pack_positions, position_bytes, unpack_positions
+from gllm_ext._backends import cublas, cuda_positions, cuda_quantizers, lookup
 from gllm_ext._backends.rounding import rounded
 from gllm_ext._backends.routing import sort_into_runs
 from gllm_ext._errors import DeviceNotFoundError, DriverError
 from gllm_ext._formats import format_info, kept_layout
 from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
 from gllm_ext._planner import Plan, Target, forced_path, grouped_plan, plan_for, target_of
-
-__all__ = ["pack_positions", "position_bytes", "unpack_positions"]  # beside what is defined here
 
 _MODULE = "gllm_ext._native_cuda"
 _ROUNDED_TOGETHER = 8  # columns
@@ -77,6 +73,11 @@ def decode_rows(packed: Tensor, format: str, rows: int, columns: int, indices: T
         native().decode_rows(packed, format, rows, columns, indices, 0, out)
 
 
+position_bytes = cuda_positions.position_bytes
+pack_positions = cuda_positions.pack_positions
+unpack_positions = cuda_positions.unpack_positions
+
+
 def decode_sparse_rows(
     packed: Tensor, kept: str, rows: int, columns: int, indices: Tensor | None, out: Tensor, first: int = 0
 ) -> None:
@@ -128,7 +129,7 @@ def linear(
     if format in lookup.BITS:
         tables = packed, lookup.BITS[format], rows, columns
         lookup.linear(
-            sys.modules[__name__],
+            round_activations,
             native().lookup_gemv,
             native().decode_lookup,
             x,
@@ -155,7 +156,7 @@ def linear(
     plan = plan_for(target, format, tokens, rows, columns, x.dtype, activation is not None, precision)
     x, out = x.view(tokens, columns), out.view(tokens, rows)
     if not is_exact and plan.input != precision:
-        x = rounded(sys.modules[__name__], x, precision, format, x.dtype)
+        x = rounded(round_activations, x, precision, format, x.dtype)
     if plan.kernel == "gemv":
         batch = plan.tile[0]
         for inputs, outputs in zip(_as_kernels_read(x, format).split(batch), out.split(batch), strict=True):
@@ -180,7 +181,7 @@ def grouped_linear(
     precision: str,
     out: Tensor,
 ) -> None:
-    x = x if precision in ("auto", "exact") else rounded(sys.modules[__name__], x, precision, format, x.dtype)
+    x = x if precision in ("auto", "exact") else rounded(round_activations, x, precision, format, x.dtype)
     kernels, stack = native(), (packed, format, experts, rows, columns)
     target = built_target(*kernels.describe_device(packed))
     plan = grouped_plan(target, format, -(-len(ids) // max(experts, 1)), rows, columns, x.dtype)

@@ -15,7 +15,7 @@ _MAX_GEMV_TOKENS = 8
 
 
 def linear(
-    backend: Rounder,
+    rounder: Rounder,
     gemv: Callable[..., None],
     decode: Callable[..., None],
     x: Tensor,
@@ -32,7 +32,7 @@ def linear(
     tokens = x.numel() // columns
     x, out = x.view(tokens, columns), out.view(tokens, rows)
     if precision not in ("auto", "exact"):
-        x = rounded(backend, x, precision, f"squeeze{bits}")
+        x = rounded(rounder, x, precision, f"squeeze{bits}")
     if tokens > _MAX_GEMV_TOKENS:
         x = x if x.is_cuda and x.dtype == torch.float16 else x.float()
         cublas.linear(x, cublas.expanded(partial(decode, *weight, None), rows, x), bias, activation, out)

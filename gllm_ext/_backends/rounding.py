@@ -1,6 +1,6 @@
 """Rounds activations ahead of the kernels that do not round them themselves."""
 
-from typing import Protocol
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,10 +10,8 @@ from gllm_ext._formats import kept_layout
 
 _WITHOUT_GROUPS = ("squeeze3", "squeeze4")
 
-
-class Rounder(Protocol):
-    def round_activations(self, x: Tensor, precision: str, run: int, out: Tensor) -> None:
-        """Of contiguous `[..., columns]` tensors, each of any float type. A token's last run may be short."""
+Rounder = Callable[[Tensor, str, int, Tensor], None]
+"""A back end's, of x, the precision, the run and `out`. Both tensors are contiguous, and each of any float type."""
 
 
 def run_length(precision: str, layout: str) -> int:
@@ -22,8 +20,8 @@ def run_length(precision: str, layout: str) -> int:
     return _native.run_length(precision, "f32" if kept in _WITHOUT_GROUPS else kept, kept != layout)
 
 
-def rounded(backend: Rounder, x: Tensor, precision: str, layout: str, dtype: torch.dtype = torch.float32) -> Tensor:
+def rounded(rounder: Rounder, x: Tensor, precision: str, layout: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values that stand for `x` in a product. `precision` is not "auto"."""
     out = x.new_empty(x.shape, dtype=dtype)
-    backend.round_activations(x.contiguous(), precision, run_length(precision, layout), out)
+    rounder(x.contiguous(), precision, run_length(precision, layout), out)
     return out

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gllm_ext._formats import kept_layout
-from gllm_ext._patterns import spread_kept
 
 
 class Storage(Protocol):
@@ -32,6 +31,11 @@ class StorageWithPositions(Storage, Protocol):
     def pack_positions(self, nibbles: Tensor, packed: Tensor, rows: int, columns: int) -> None: ...
 
     def unpack_positions(self, packed: Tensor, rows: int, columns: int, nibbles: Tensor) -> None: ...
+
+    def decode_sparse_rows(
+        self, packed: Tensor, kept: str, rows: int, columns: int, indices: Tensor | None, out: Tensor
+    ) -> None:
+        """This one takes all of the weight's bytes."""
 
 
 class SparseStorage:
@@ -66,20 +70,7 @@ class SparseStorage:
     def decode_rows(
         self, packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, out: Tensor
     ) -> None:
-        # A back end may have a kernel for it, which spares a lookup the unpacking of every row's positions.
-        if (decode := getattr(self._backend, "decode_sparse_rows", None)) is not None:
-            decode(packed, _kept(format), rows, columns, indices, out)
-            return
-        kept, positions = self.split(packed, format, rows, columns)
-        out = out.view(-1, columns)
-        values, nibbles = out.new_empty((len(out), columns // 2)), self._nibbles(positions, rows, columns)
-        self._backend.decode_rows(kept, _kept(format), rows, columns // 2, indices, values)
-        if indices is None:
-            spread_kept(values, nibbles, out)
-        else:  # On CUDA, where nothing synchronizes, an index out of range gives a row of NaN.
-            valid = indices.view(-1).clamp(0, rows - 1)
-            spread_kept(values, nibbles[valid], out)
-            out.masked_fill_((valid != indices.view(-1))[:, None], torch.nan)
+        self._backend.decode_sparse_rows(packed, _kept(format), rows, columns, indices, out)
 
     def _sizes(self, format: str, rows: int, columns: int) -> tuple[int, int]:
         if columns % 8:

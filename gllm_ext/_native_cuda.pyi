@@ -1,0 +1,153 @@
+from torch import Tensor
+
+TARGETS: str
+GEMM_TARGETS: dict[str, str]
+ALIGNMENT: int
+REDUCED_PIECE: int
+
+# A GEMM's family, input, whether its weight is 2:4, tokens of a tile, stages, parts of K, and cluster.
+_Choices = tuple[str, str, bool, int, int, int, int]
+
+def send_cpu_tensors_to(device: int, stream: int, /) -> None: ...
+def device_count() -> int: ...
+def describe_device(packed: Tensor, /) -> tuple[int, int]: ...
+def packed_bytes(format: str, rows: int, columns: int, /) -> int: ...
+def dense_pitch(format: str, columns: int, /) -> int | None: ...
+def repack(blocks: Tensor, packed: Tensor, format: str, rows: int, columns: int, is_packing: bool, /) -> None: ...
+def decode_rows(
+    packed: Tensor, format: str, rows: int, columns: int, indices: Tensor | None, first: int, out: Tensor, /
+) -> None: ...
+def decode_sparse_rows(
+    packed: Tensor,
+    kept: str,
+    rows: int,
+    columns: int,
+    indices: Tensor | None,
+    first: int,
+    out: Tensor,
+    workspace: Tensor,
+    /,
+) -> None: ...
+def decode_lookup(
+    packed: Tensor, bits: int, rows: int, columns: int, indices: Tensor | None, first: int, out: Tensor, /
+) -> None: ...
+def quantize(
+    weight: Tensor,
+    format: str,
+    rows: int,
+    columns: int,
+    importance: Tensor | None,
+    blocks: Tensor,
+    first_bad: Tensor,
+    /,
+) -> None: ...
+def quantization_workspace(rows: int, columns: int, group_size: int, /) -> int: ...
+def quantize_groups(
+    weight: Tensor,
+    format: str,
+    rows: int,
+    columns: int,
+    group_size: int,
+    importance: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    workspace: Tensor | None,
+    first_bad: Tensor,
+    /,
+) -> None: ...
+def round_activations(x: Tensor, columns: int, precision: str, run: int, out: Tensor, /) -> None: ...
+def gemv(
+    x: Tensor,
+    packed: Tensor,
+    format: str,
+    rows: int,
+    columns: int,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor,
+    /,
+) -> None: ...
+def lookup_gemv(
+    x: Tensor,
+    packed: Tensor,
+    bits: int,
+    rows: int,
+    columns: int,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor,
+    /,
+) -> None: ...
+def gemm_workspace(tokens: int, format: str, rows: int, columns: int, choices: _Choices, /) -> int: ...
+def gemm(
+    x: Tensor,
+    packed: Tensor,
+    format: str,
+    rows: int,
+    columns: int,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor,
+    workspace: Tensor | None,
+    choices: _Choices,
+    /,
+) -> None: ...
+def grouped_product(
+    x: Tensor,
+    packed: Tensor,
+    format: str,
+    experts: int,
+    rows: int,
+    columns: int,
+    expert_ids: Tensor,
+    run_tokens: int,
+    out: Tensor,
+    workspace: Tensor | None,
+    choices: _Choices | None,
+    /,
+) -> None: ...
+def attention_workspace(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: Tensor,
+    /,
+) -> int: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    causal: bool,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: Tensor,
+    workspace: Tensor | None,
+    /,
+) -> None: ...
+def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor, /) -> None: ...
+def reduce(fold: str, a: Tensor, b: Tensor | None, out: Tensor, workspace: Tensor | None, /) -> None: ...
+def softmax(x: Tensor, out: Tensor, /) -> None: ...
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    is_centered: bool,
+    out: Tensor,
+    sum: Tensor | None,
+    /,
+) -> None: ...
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offset: int, interleaved: bool, out: Tensor, /
+) -> None: ...

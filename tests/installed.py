@@ -1,0 +1,30 @@
+"""The main job, on an installed copy. `.ci/package` runs this with the folder that it must come from."""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+start = time.process_time()
+import gllm_ext  # noqa: E402
+
+seconds, folder = time.process_time() - start, Path(sys.argv[1])
+assert Path(gllm_ext.__file__).is_relative_to(folder), gllm_ext.__file__
+assert "transformers" not in sys.modules
+assert "gllm_ext._native_cuda" not in sys.modules
+assert not torch.cuda.is_initialized()
+assert len(set(re.findall(r"/\S*lib[gi]?omp\S*", Path("/proc/self/maps").read_text()))) == 1, "a second pool of threads"
+for pattern in ("gllm_ext/py.typed", "gllm_ext/_native.pyi", "gllm_ext/include/gllm/sync.cuh", "*/licenses/NOTICES.md"):
+    assert list(folder.glob(pattern)), f"{pattern} is missing"
+
+weight, x = gllm_ext.quantize(torch.randn(48, 256), "q4_k"), torch.randn(5, 256)
+layer = torch.compile(lambda x: gllm_ext.linear(x, weight, precision="exact"), backend="aot_eager", fullgraph=True)
+torch.testing.assert_close(layer(x), x @ weight.dequantize().T, rtol=1e-4, atol=1e-4)
+
+source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+model, tokenizer = gllm_ext.load_model(source, quantize="q8_0"), gllm_ext.load_tokenizer(source)
+tokens = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=4)
+assert "Paris" in tokenizer.decode(tokens[0]), tokenizer.decode(tokens[0])
+print(f"{folder.name} works with torch {torch.__version__}; importing it took {seconds:.2f} s of the processor")

@@ -1,0 +1,43 @@
+"""That the stubs of the native modules have their names, and each function's number of arguments."""
+
+import ast
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+from gllm_ext import _native
+from support.cards import built_sms
+
+CUDA = pytest.param("_native_cuda", marks=pytest.mark.skipif(not built_sms(), reason="gllm_ext was built without CUDA"))
+
+
+def declared(path):
+    """Each name's number of arguments, or None for one that is no function."""
+    names = {}
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.FunctionDef):
+            names[node.name] = len(node.args.posonlyargs)
+        elif isinstance(node, ast.ClassDef):
+            names[node.name] = None
+        elif isinstance(node, ast.AnnAssign):
+            names[node.target.id] = None
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Name):
+            names[node.targets[0].id] = names[node.value.id]
+    return names
+
+
+def bound(module):
+    def arguments(member):
+        is_function = callable(member) and not isinstance(member, type)
+        return len(re.findall(r"\barg\d+:", member.__doc__)) if is_function else None
+
+    return {name: arguments(member) for name, member in vars(module).items() if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("name", ["_native", CUDA])
+def test_the_installed_stub_is_that_of_the_module(name):
+    folder = Path(_native.__file__).parent
+    assert (folder / "py.typed").exists()
+    assert declared(folder / f"{name}.pyi") == bound(importlib.import_module(f"gllm_ext.{name}"))
