@@ -1,5 +1,6 @@
 """The CPU's kernels, on torch's threads."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, get_num_threads
@@ -56,12 +57,16 @@ def decode_sparse_rows(packed: Tensor, kept: str, rows: int, columns: int, indic
     _native.decode_sparse_rows(packed, kept, rows, columns, indices, out, get_num_threads())
 
 
+def _with_threads(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    function(*arguments, get_num_threads())
+
+
 def _decode_lookup(*arguments: Any) -> None:
-    _native.decode_lookup(*(*arguments, get_num_threads()))
+    _with_threads(_native.decode_lookup, arguments)
 
 
 def _lookup_gemv(*arguments: Any) -> None:
-    _native.lookup_gemv(*(*arguments, get_num_threads()))
+    _with_threads(_native.lookup_gemv, arguments)
 
 
 def attention(
