@@ -110,6 +110,8 @@ def quantize_model(
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in modules):
             raise ValueError(f"skip names {pattern!r}, which matches no module")
+    for name, layer in modules.items():  # PEFT's adapters are Linear layers too, but are there to be trained.
+        patterns += (_join(name, adapter) for adapter in getattr(layer, "adapter_layer_names", ()))
 
     # A weight is packed only if every module that holds it can take it packed.
     holders = named_weights(module)

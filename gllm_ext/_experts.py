@@ -3,11 +3,12 @@
 import torch
 from torch import Size, Tensor
 
+from gllm_ext._autograd import differentiable_product, needs_function, refuse_transforms
 from gllm_ext._backends import backend_of
-from gllm_ext._operators.operands import check_tensor
+from gllm_ext._operators.operands import check_tensor, deliver
 from gllm_ext._operators.registration import Operator
 from gllm_ext._options import check_precision
-from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._tensor import QuantizedTensor, check_frozen
 
 
 def _check(
@@ -44,11 +45,19 @@ def _fill(
         backend_of(packed).grouped_linear(x, packed, format, experts, rows, columns, ids, repeats, precision, out)
 
 
+def _formula(
+    x: Tensor, packed: Tensor, format: str, experts: int, rows: int, columns: int, expert_ids: Tensor, precision: str
+) -> Tensor:
+    refuse_transforms("grouped_linear")
+    return differentiable_product(x, None, packed, expert_ids, (format, experts, rows, columns), precision)
+
+
 _operator = Operator[Tensor](
     "grouped_linear(Tensor x, Tensor packed, str format, int experts, int rows, int columns, Tensor expert_ids, "
     "str precision) -> Tensor",
     _check,
     _fill,
+    _formula,
 )
 
 
@@ -69,9 +78,12 @@ def grouped_linear(
     IndexError on the CPU; on CUDA, where nothing synchronizes, it gives a row of NaN.
     """
     experts, rows, _ = check_stack(weights)
+    check_frozen(weights)
     if weights._order is not None:
         check_tensor(x, "x")
         x = weights._in_stored_order(x)
-    return _operator(
-        x, weights._packed, weights._layout, experts, rows, weights._matrix[1], expert_ids, precision, out=out
-    )
+    packed, sizes = weights._packed, (weights._layout, experts, rows, weights._matrix[1])
+    if isinstance(x, Tensor) and needs_function(x, None):
+        _check(x, packed, *sizes, expert_ids, precision)
+        return deliver(differentiable_product(x, None, packed, expert_ids, sizes, precision), out)
+    return _operator(x, packed, *sizes, expert_ids, precision, out=out)

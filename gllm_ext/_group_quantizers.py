@@ -56,5 +56,6 @@ def quantize_groups(
     weight, group_size = weight.detach().resolve_neg().contiguous(), min(group_size, max(columns, 1))
     codes = weight.new_empty((rows, columns), dtype=torch.uint8)
     scales = weight.new_empty((rows, -(-columns // group_size)), dtype=torch.float32)
-    backend_of(weight).quantize_groups(weight, format, group_size, on_cpu(importance), codes, scales)
+    if not weight.is_meta:
+        backend_of(weight).quantize_groups(weight, format, group_size, on_cpu(importance), codes, scales)
     return codes.view(CODE_DTYPES[format]), scales

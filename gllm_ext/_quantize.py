@@ -59,15 +59,14 @@ def quantize(
     blocks = blocks.view(*weight.shape[:-1], blocks.shape[-1])
     if global_scale == 1:
         return QuantizedTensor.from_blocks(blocks, info.name, dtype=weight.dtype)
-    parts = split_nvfp4(blocks) | {"global_scale": torch.full(weight.shape[:-2], global_scale, dtype=torch.float32)}
+    scales = blocks.new_full(weight.shape[:-2], global_scale, dtype=torch.float32)
+    parts = split_nvfp4(blocks) | {"global_scale": scales}
     return QuantizedTensor.from_parts(info.name, weight.shape, dtype=weight.dtype, **parts)
 
 
 def _quantize_in_groups(
     weight: Tensor, format: str, group_size: int | None, importance: Tensor | None
 ) -> QuantizedTensor:
-    if weight.is_meta:
-        raise ValueError(f"a weight on the meta device cannot be quantized to {format}")
     size = _USUAL_GROUP if group_size is None else weight.shape[-1] if group_size == -1 else group_size
     codes, scales = quantize_groups(weight.flatten(0, -2), format, size, importance)
     columns, scales = weight.shape[-1], scales.view(*weight.shape[:-1], scales.shape[-1])
@@ -75,21 +74,20 @@ def _quantize_in_groups(
         parts = {"codes": codes.view(weight.shape), "scales": (scales.view(torch.int32) >> 23).byte()}
         return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, **parts)
     is_normal = (scales.abs() >= 2**-14) & (scales.abs() < 2**15) | (scales == 0)
-    if format == "int1" and is_normal.all():  # which halves the bytes that carry it
+    if format == "int1" and (weight.is_meta or is_normal.all()):  # which halves the bytes that carry it
         scales = scales.half()
-    group_shape = None if columns % size == 0 else torch.tensor([1, min(size, columns)])
+    group_shape = None if columns % size == 0 else torch.tensor([1, min(size, columns)], device="cpu")
     parts = {"codes": codes.view(weight.shape), "scales": scales}
     return QuantizedTensor.from_parts(format, weight.shape, dtype=weight.dtype, group_shape=group_shape, **parts)
 
 
 def _compress(weight: Tensor, format: str, importance: Tensor | None) -> QuantizedTensor:
-    if weight.is_meta:
-        raise ValueError(f"a weight on the meta device cannot be quantized to {format}")
     if weight.dim() != 2 or not weight.numel():
         raise ValueError(f"{format} takes one matrix that is not empty, not {list(weight.shape)}")
     if importance is not None:
         raise ValueError(f"{format} takes no importance, since each row keeps other columns")
-    check_pattern(weight)
+    if not weight.is_meta:
+        check_pattern(weight)
     kept_format, columns = format.removesuffix(SPARSE_SUFFIX), weight.shape[1]
     values, positions = take_kept(F.pad(weight, (0, stored_columns(kept_format, columns) - columns)))
     try:

@@ -1,6 +1,7 @@
 """QuantizedTensor, and the two operations that take one as their weight."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gllm_ext import _library, _native, _parts
-from gllm_ext._autograd import differentiable_linear, is_differentiated
-from gllm_ext._backends import lookup
+from gllm_ext._autograd import differentiable_linear, needs_function
+from gllm_ext._backends import lookup, storage_of
 from gllm_ext._devices import check_device
 from gllm_ext._formats import LAYOUTS, format_info
 from gllm_ext._options import ACTIVATIONS, COMPUTE_DTYPES, PRECISIONS, check_activation, check_dtype, check_precision
@@ -19,6 +20,10 @@ from gllm_ext._parts.integers import upgraded_zeros
 
 aten = torch.ops.aten
 _PLAIN_BIASES = (type(None), Tensor, torch.nn.Parameter)
+_ADAPTER_ADVICE = (
+    ". Adapters that change a weight (merged ones, DoRA, LoRA on experts) need the float model: "
+    "merge them there, and then quantize it"
+)
 
 
 class QuantizedTensor(Tensor):
@@ -39,19 +44,32 @@ class QuantizedTensor(Tensor):
 
     @staticmethod
     def __new__(
-        cls, packed: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype, *_: Any
-    ) -> "QuantizedTensor":
+        cls,
+        packed: Tensor,
+        format: str = "",
+        shape: Sequence[int] = (),
+        dtype: torch.dtype = torch.float32,
+        *_: Any,
+        **attributes: Any,
+    ) -> Any:
+        if isinstance(packed, QuantizedTensor):  # accelerate makes a parameter anew by calling its class on it.
+            return torch.nn.Parameter(_alias(packed), attributes.get("requires_grad", False))
+        if not format:  # as it also does on floats that are to take a packed weight's place
+            raise TypeError("a QuantizedTensor is made by gllm_ext.quantize, from_blocks or from_parts")
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
 
     def __init__(
         self,
         packed: Tensor,
-        format: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
+        format: str = "",
+        shape: Sequence[int] = (),
+        dtype: torch.dtype = torch.float32,
         recipe: Recipe | None = None,
         order: Tensor | None = None,
+        **_: Any,
     ) -> None:
+        if isinstance(packed, QuantizedTensor):
+            return
         self.format, self._packed, self._sizes, self._recipe, self._order = format, packed, tuple(shape), recipe, order
         self._layout, columns = (format, shape[-1]) if recipe is None else (recipe.layout, recipe.columns)
         self._matrix = math.prod(shape[:-2]) * _stored_rows(shape), columns
@@ -92,8 +110,10 @@ class QuantizedTensor(Tensor):
         if len(shape) < 2 or not all(isinstance(size, int) and size > 0 for size in shape):
             raise ValueError(f"shape must be [..., out_features, in_features], all positive, not {list(shape)}")
 
-        device = check_device(max(parts.values(), key=Tensor.numel).device if parts else "cpu")
-        blocks, recipe, order = _parts.carry(format, shape, _parts.placed(format, parts, device))
+        device = max(parts.values(), key=Tensor.numel).device if parts else torch.device("cpu")
+        device = device if device.type == "meta" else check_device(device)
+        with _parts.cpu_by_default():
+            blocks, recipe, order = _parts.carry(format, shape, _parts.placed(format, parts, device))
         blocks, order = blocks.to(device), None if order is None else order.to(device)
         packed = blocks if format in lookup.BITS else _pack(blocks, format if recipe is None else recipe.layout)
         return cls(packed, format, shape, dtype, recipe, order)
@@ -144,15 +164,19 @@ class QuantizedTensor(Tensor):
         """Tensors from which `from_parts` makes the same weight."""
         if self._recipe is None:
             return {"blocks": self._blocks()}
+        if self._order is not None and self._order.is_meta:
+            raise ValueError(f"this {self.format} weight is on the meta device, where its groups are not known")
         blocks = self._packed if self.format in lookup.BITS else self._blocks()
-        carried = _parts.Carried(blocks.cpu(), self._recipe, None if self._order is None else self._order.cpu())
-        return {
-            name: part.to(self.device) for name, part in _parts.take_apart(self.format, self._sizes, carried).items()
-        }
+        blocks = blocks if blocks.is_meta else blocks.cpu()
+        carried = _parts.Carried(blocks, self._recipe, None if self._order is None else self._order.cpu())
+        with _parts.cpu_by_default():
+            parts = _parts.take_apart(self.format, self._sizes, carried)
+        return {name: part.to(self.device) for name, part in parts.items()}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights as an ordinary tensor. In float32 they are exactly what the format defines."""
         check_dtype(dtype, "dtype")
+        check_frozen(self)
         return self._in_own_order(self._unfolded(_library.dequantize(self._packed, self._layout, *self._matrix, dtype)))
 
     def _blocks(self) -> Tensor:
@@ -183,15 +207,16 @@ class QuantizedTensor(Tensor):
         return f"QuantizedTensor({self.format}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The layout is private and may change, so what is saved is the format's public bytes.
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        if self._recipe is None:
-            return _restore, (self.to_blocks(), self.format, self.dtype, is_parameter)
-        return _restore_parts, (self.to_parts(), self.format, self._sizes, self.dtype, is_parameter)
+        contents = _being_saved.setdefault((id(self._packed), self.dtype), _Contents(self))
+        return _restore_alias, (contents, isinstance(self, torch.nn.Parameter))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = self.clone()
-        return torch.nn.Parameter(copy, requires_grad=False) if isinstance(self, torch.nn.Parameter) else copy
+    def __copy__(self) -> Tensor:
+        return _restore_alias(self, isinstance(self, torch.nn.Parameter))
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        if (key := (id(self._packed), self.dtype)) not in memo:
+            memo[key] = _copy_as(self)
+        return _restore_alias(memo[key], isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = ["_packed"] if self._order is None else ["_packed", "_order"]
@@ -224,6 +249,8 @@ class QuantizedTensor(Tensor):
         # Inference mode hands these over whole, where other modes break them down first.
         if func.overloadpacket in (aten.to, aten.contiguous, aten._has_compatible_shallow_copy_type):
             return func.decompose(*args, **(kwargs or {}))
+        if func.overloadpacket in (aten.add, aten.add_, aten.sub_, aten.baddbmm):
+            raise _unsupported(str(func), _ADAPTER_ADVICE)
         raise _unsupported(str(func))
 
 
@@ -268,7 +295,7 @@ def linear(
     kind = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind) and x.dtype in COMPUTE_DTYPES:
         x = x.to(torch.get_autocast_dtype(kind))
-    operator = differentiable_linear if is_differentiated(x, bias) else _library.linear
+    operator = differentiable_linear if needs_function(x, bias) else _library.linear
     return operator(
         weight._in_stored_order(x), weight._packed, weight._layout, *weight._matrix, bias, activation, precision
     )
@@ -287,8 +314,33 @@ def check_weight(weight: QuantizedTensor) -> None:
         raise TypeError(f"weight must be a QuantizedTensor, not {type(weight).__name__}; see gllm_ext.quantize")
     if not weight._is_real_matrix and weight.dim() != 2:
         raise ValueError(f"weight must be a matrix, not {list(weight.shape)}")
+    check_frozen(weight)
+
+
+def check_frozen(weight: QuantizedTensor) -> None:
     if torch.is_grad_enabled() and weight.requires_grad:
         raise ValueError("a packed weight cannot be trained; call requires_grad_(False) on it")
+
+
+class _Contents:
+    """What a weight and its aliases hold. A pickler writes an object once, which keeps a state dict's ties."""
+
+    def __init__(self, weight: QuantizedTensor) -> None:
+        self._weight = _alias(weight)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The layout is private and may change, so what is saved is the format's public bytes.
+        weight = self._weight
+        if weight._recipe is None:
+            return _restore, (weight.to_blocks(), weight.format, weight.dtype, False)
+        if weight.is_meta:
+            recipe = tuple(weight._recipe)
+            return _restore_meta, (weight._packed, weight.format, weight._sizes, weight.dtype, recipe, weight._order)
+        return _restore_parts, (weight.to_parts(), weight.format, weight._sizes, weight.dtype, False)
+
+
+# By the identity of the packed bytes. Only a pickler at work keeps an entry alive.
+_being_saved = weakref.WeakValueDictionary[tuple[int, torch.dtype], _Contents]()
 
 
 def _restore(blocks: Tensor, format: str, dtype: torch.dtype, is_parameter: bool) -> Tensor:
@@ -305,7 +357,20 @@ def _restore_parts(
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
-torch.serialization.add_safe_globals([_restore, _restore_parts])
+def _restore_meta(
+    packed: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype, recipe: Sequence[Any], order: Tensor | None
+) -> Tensor:
+    """Nor this. Whatever a file holds, the result has no bytes that a kernel could read."""
+    order = None if order is None else order.to("meta")
+    return QuantizedTensor(packed.to("meta"), format, shape, dtype, Recipe(*recipe), order)
+
+
+def _restore_alias(weight: QuantizedTensor, is_parameter: bool) -> Tensor:
+    """Nor this."""
+    return torch.nn.Parameter(_alias(weight), requires_grad=False) if is_parameter else _alias(weight)
+
+
+torch.serialization.add_safe_globals([_restore, _restore_parts, _restore_meta, _restore_alias])
 
 
 def _stored_rows(shape: Sequence[int]) -> int:
@@ -327,10 +392,10 @@ def _shape_of(part: Tensor, name: str) -> Sequence[int]:
     return part.shape
 
 
-def _unsupported(operation: str) -> NotImplementedError:
+def _unsupported(operation: str, advice: str = "") -> NotImplementedError:
     # Not a TypeError, which torch's arithmetic operators would swallow along with the message.
     return NotImplementedError(
-        f"{operation} does not work on a packed QuantizedTensor; call .dequantize() for its floats"
+        f"{operation} does not work on a packed QuantizedTensor; call .dequantize() for its floats{advice}"
     )
 
 
@@ -361,6 +426,21 @@ def _copy_as(
     return QuantizedTensor(packed, weight.format, weight.shape, dtype, weight._recipe, order)
 
 
+def _empty_as(
+    weight: QuantizedTensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
+) -> QuantizedTensor:
+    """For `Module.to_empty`. It is zeroed, since kernels find indices among these bytes."""
+    dtype, device = dtype or weight.dtype, device or weight.device
+    check_dtype(dtype, "a QuantizedTensor's dtype")
+    device = device if device.type == "meta" else check_device(device)
+    size = len(weight._packed)
+    if weight.format not in lookup.BITS:  # Layouts, and so sizes, differ between devices.
+        size = storage_of(torch.empty(0, device=device), weight._layout).packed_bytes(weight._layout, *weight._matrix)
+    order = None if weight._order is None else torch.zeros_like(weight._order, device=device)
+    packed = torch.zeros(size, dtype=torch.uint8, device=device)
+    return QuantizedTensor(packed, weight.format, weight.shape, dtype, weight._recipe, order)
+
+
 def _copy_into(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(destination, QuantizedTensor) or not isinstance(source, QuantizedTensor):
         raise _unsupported("copying between packed and float tensors")
@@ -382,6 +462,7 @@ def _copy_into(destination: Tensor, source: Tensor, non_blocking: bool = False) 
     elif source.is_cuda != destination.is_cuda:
         source = _copy_as(source, device=destination.device)
     destination._packed.copy_(source._packed)
+    torch.autograd.graph.increment_version(destination._packed)  # A backward pass that still needs it must notice.
     return destination
 
 
@@ -395,6 +476,8 @@ def _set_data(weight: Tensor, data: Tensor) -> None:
 
 def _share_memory(weight: QuantizedTensor) -> QuantizedTensor:
     weight._packed.share_memory_()
+    if weight._order is not None:
+        weight._order.share_memory_()
     return weight
 
 
@@ -415,5 +498,6 @@ _OPERATORS: dict[Any, Callable[..., Tensor]] = {
     aten.detach.default: _alias,
     aten.clone.default: _copy_as,
     aten._to_copy.default: _copy_as,
+    aten.empty_like.default: _empty_as,
     aten.copy_.default: _copy_into,
 }

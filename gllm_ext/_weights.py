@@ -15,14 +15,16 @@ def is_rounded(weight: Tensor) -> bool:
 
 def floats_of(weight: Tensor) -> Tensor:
     """A weight that is not rounded, as an ordinary tensor of the type that holds it."""
-    return weight.dequantize(DTYPE_OF_FORMAT[weight.format]) if isinstance(weight, QuantizedTensor) else weight.detach()
+    weight = weight.detach()
+    return weight.dequantize(DTYPE_OF_FORMAT[weight.format]) if isinstance(weight, QuantizedTensor) else weight
 
 
 def check_finite(name: str, weight: Tensor) -> None:
     if weight.is_meta or not weight.numel():
         return
     # bf16 has the range of f32 in half the memory, and the extremes need no mask as large as the weight.
-    values = weight.dequantize(torch.bfloat16) if isinstance(weight, QuantizedTensor) else weight.detach()
+    weight = weight.detach()
+    values = weight.dequantize(torch.bfloat16) if isinstance(weight, QuantizedTensor) else weight
     if not torch.stack(values.aminmax()).isfinite().all():
         where = ""
         if values.dim() > 1:

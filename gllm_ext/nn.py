@@ -25,7 +25,19 @@ def _as_parameter(weight: QuantizedTensor) -> QuantizedTensor:
     return cast(QuantizedTensor, torch.nn.Parameter(weight, requires_grad=False))
 
 
-class Linear(torch.nn.Linear):
+class _Packed(torch.nn.Module):
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """With `assign=True`, torch would put floats in a packed weight's place, and the layer could not run."""
+        errors = arguments[-1]
+        for name, weight in self._parameters.items():
+            value = state_dict.get(prefix + name, weight)
+            if isinstance(weight, QuantizedTensor) and not isinstance(value, QuantizedTensor):
+                errors.append(f"{prefix}{name} is packed in {weight.format}; load floats before quantizing a model")
+                return
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class Linear(_Packed, torch.nn.Linear):
     """A `torch.nn.Linear` over a QuantizedTensor. `activation` and `precision` are those of `gllm_ext.linear`."""
 
     weight: QuantizedTensor
@@ -59,7 +71,7 @@ class Linear(torch.nn.Linear):
         return f"{super().extra_repr()}, format={self.weight.format}, precision={self.precision}{activation}"
 
 
-class Embedding(torch.nn.Embedding):
+class Embedding(_Packed, torch.nn.Embedding):
     """A `torch.nn.Embedding` over a QuantizedTensor. Only the rows that are looked up get decoded."""
 
     weight: QuantizedTensor
@@ -76,7 +88,7 @@ class Embedding(torch.nn.Embedding):
         return f"{super().extra_repr()}, format={self.weight.format}"
 
 
-class Experts(torch.nn.Module):
+class Experts(_Packed):
     """A mixture of gated MLPs, `down(activation(gate(x)) * up(x))`, whose weights are `[experts, out, in]`.
 
     It is called as transformers calls its own: with `[tokens, hidden]`, and `[tokens, top_k]` of ids and of weights.

@@ -8,13 +8,13 @@ operand.
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from gllm_ext._experts import grouped_linear as grouped_linear
 from gllm_ext._operators import dense, elementwise, norms, reductions, rotary
 from gllm_ext._operators.attention import attention as _attention
 from gllm_ext._operators.operands import check_tensor, deliver
+from gllm_ext._operators.registration import is_differentiated
 from gllm_ext._options import FORMAT_OF_DTYPE
 from gllm_ext._spellings import SPELLINGS
 from gllm_ext._tensor import QuantizedTensor, linear
@@ -215,7 +215,7 @@ def pack_b(b: Tensor) -> QuantizedTensor:
     """A copy of `[k, n]` in the kernels' layout, with no rounding. It is the weight `b.T` of `gllm_ext.linear`."""
     if len(check_tensor(b, "b")) != 2:
         raise ValueError(f"b must be [k, n], not {list(b.shape)}")
-    if b.requires_grad and torch.is_grad_enabled():
+    if is_differentiated([b]):
         raise ValueError("a packed matrix cannot be trained; pack b.detach()")
     return QuantizedTensor.from_blocks(dense.as_blocks(b), FORMAT_OF_DTYPE[b.dtype], dtype=b.dtype)
 

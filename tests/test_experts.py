@@ -44,8 +44,6 @@ def test_bad_arguments():
         ops.grouped_linear(x[:1], stack, ids)
     with pytest.raises(TypeError, match="expert_ids"):
         ops.grouped_linear(x, stack, ids.float())
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        ops.grouped_linear(x.requires_grad_(), stack, ids)
 
 
 def test_the_operator_is_well_registered():

@@ -183,14 +183,12 @@ class OnOneDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("int", "e4", "e5", "mx", "nv"))])
-def test_parts_that_quantize_writes_never_leave_their_device(case, monkeypatch):
+def test_parts_that_quantize_writes_never_leave_their_device(case):
     """Nothing can be copied out of the meta device, and so no value can be checked there either."""
     weight, _ = make(case)
     parts = weight.to_parts()
     if "blocks" in parts:
         parts = dict(zip(("codes", "scales"), fp4(*weight.shape, 16 if case == "nvfp4" else 32), strict=False))
-    for module in (_parts.carried, _parts.floats, _parts.grouped, _parts.integers):
-        monkeypatch.setattr(module, "refuse", lambda *_: None)
     parts = _parts.placed(weight.format, parts, torch.device("meta"))
     with OnOneDevice():
         assert _parts.carry(weight.format, weight.shape, parts).blocks.is_meta

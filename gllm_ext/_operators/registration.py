@@ -104,7 +104,7 @@ class Operator(Generic[Result]):
         return results[0] if self._result_count == 1 else results
 
     def _differentiate(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-        if not _is_differentiated(arguments):
+        if not is_differentiated(arguments):
             with torch._C._AutoDispatchBelowAutograd():
                 return self._overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
         if self._formula is None:
@@ -140,7 +140,7 @@ class Operator(Generic[Result]):
         return True
 
 
-def _is_differentiated(arguments: Sequence[Any]) -> bool:
+def is_differentiated(arguments: Sequence[Any]) -> bool:
     if is_grad_enabled() and _any_requires_grad(*arguments):
         return True
     return forward_ad._current_level >= 0 and any(

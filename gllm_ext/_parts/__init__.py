@@ -6,6 +6,7 @@ All of it is torch's own operations, and loses no bit. docs/formats.md lists eac
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from gllm_ext._parts import floats, integers, lookup, sparse
 from gllm_ext._parts.carried import Carried, Recipe
 
-__all__ = ["Carried", "Recipe", "carry", "placed", "take_apart"]
+__all__ = ["Carried", "Recipe", "carry", "cpu_by_default", "placed", "take_apart"]
 
 _Importer = Callable[..., Carried]  # of a matrix's rows, its columns and its parts
 _Exporter = Callable[[Carried, int, int], dict[str, Tensor]]
@@ -43,10 +44,20 @@ def _family(format: str) -> tuple[_Importer, _Exporter]:
     raise TypeError(f"the only part of {format} is 'blocks'")
 
 
+def cpu_by_default() -> AbstractContextManager[object]:
+    """What describes groups is worked out on the CPU, whichever device the caller has made torch's default."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 def placed(format: str, parts: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """Where `carry` wants them. Plain codes and scales stay on their device; what describes groups does not."""
-    home = torch.device("cpu") if re.fullmatch(_CARRIED_ON_THE_CPU, format) else device
-    return {name: part.detach().to("cpu" if name in _SHARED else home) for name, part in parts.items()}
+    is_meta = device.type == "meta"
+    if not is_meta and (absent := [name for name, part in parts.items() if part.is_meta]):
+        raise ValueError(f"{absent[0]} is on the meta device, but the other parts are on {device}")
+    home = torch.device("cpu") if re.fullmatch(_CARRIED_ON_THE_CPU, format) and not is_meta else device
+    return {
+        name: part.detach().to("cpu" if name in _SHARED and not part.is_meta else home) for name, part in parts.items()
+    }
 
 
 def carry(format: str, shape: Sequence[int], parts: Mapping[str, Tensor]) -> Carried:

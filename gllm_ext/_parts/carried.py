@@ -72,5 +72,5 @@ def check_scales(scales: Tensor, name: str) -> None:
 
 
 def refuse(is_bad: Tensor, name: str, fault: str = "NaN or infinity") -> None:
-    if is_bad.any():
+    if not is_bad.is_meta and is_bad.any():
         raise ValueError(f"{name} holds {fault} at {is_bad.nonzero()[0].tolist()}")

@@ -29,6 +29,7 @@ def to_blocks(layouts: Sequence[str], bits: int, rows: int, columns: int, weight
     """In the smallest of the layouts."""
     scales = _as_matrix(weight.scales, rows)
     check_scales(scales, "scales")
+    weight = _with_known_groups(weight, scales, rows, columns)
     group_shape = _group_shape(weight, scales, rows, columns)
     groups = _column_groups(weight.g_idx, columns, scales.shape[1], group_shape[1])
 
@@ -116,6 +117,16 @@ def _as_matrix(scales: Tensor, rows: int) -> Tensor:
     if scales.numel() == 0 or scales.dim() > 2 or (scales.dim() == 1 and len(scales) not in (1, rows)):
         raise ValueError(f"scales has shape {list(scales.shape)}, but needs one number, [{rows}] or two dimensions")
     return scales if scales.dim() == 2 else scales.reshape(-1, 1)
+
+
+def _with_known_groups(weight: Grouped, scales: Tensor, rows: int, columns: int) -> Grouped:
+    """A description on the meta device has no values, so even, consecutive groups stand in for it."""
+    if weight.group_shape is not None and weight.group_shape.is_meta:
+        weight = weight._replace(group_shape=torch.tensor([-(-rows // len(scales)), -(-columns // scales.shape[1])]))
+    if weight.g_idx is not None and weight.g_idx.is_meta:
+        expect(weight.g_idx, "g_idx", INTEGER_DTYPES, [columns])
+        weight = weight._replace(g_idx=torch.arange(columns) // _implied_size(columns, scales.shape[1]))
+    return weight
 
 
 def _implied_size(length: int, groups: int) -> int:

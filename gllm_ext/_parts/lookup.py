@@ -26,7 +26,7 @@ def from_tables(
     expect(codes, "codes", [torch.uint8], [rows, streams.stream_bytes(columns, bits)])
     refuse(~expect(tables, "tables", COMPUTE_DTYPES, [rows, 1 << bits]).isfinite(), "tables")
     if outlier_starts is None and outlier_columns is None and outlier_values is None:
-        starts, outliers = torch.zeros(rows + 1, dtype=torch.int32), torch.zeros(0, dtype=torch.int32)
+        starts, outliers = codes.new_zeros(rows + 1, dtype=torch.int32), codes.new_zeros(0, dtype=torch.int32)
     elif outlier_starts is None or outlier_columns is None or outlier_values is None:
         raise TypeError("outlier_starts, outlier_columns and outlier_values go together")
     else:
@@ -46,10 +46,10 @@ def _checked_outliers(rows: int, columns: int, starts: Tensor, places: Tensor, v
     starts = expect(starts, "outlier_starts", INTEGER_DTYPES, [rows + 1]).long()
     refuse(~expect(values, "outlier_values", COMPUTE_DTYPES, [values.numel()]).isfinite(), "outlier_values")
     places = expect(places, "outlier_columns", INTEGER_DTYPES, values.shape).long()
-    if starts[0] != 0 or starts[-1] != len(values) or (starts.diff() < 0).any():
+    if not starts.is_meta and (starts[0] != 0 or starts[-1] != len(values) or (starts.diff() < 0).any()):
         raise ValueError(f"outlier_starts must rise from 0 to the number of outliers, {len(values)}")
     refuse((places < 0) | (places >= columns), "outlier_columns", f"a column outside the {columns}")
-    if len((torch.repeat_interleave(starts.diff()) * columns + places).unique()) != len(values):
+    if not starts.is_meta and len((torch.repeat_interleave(starts.diff()) * columns + places).unique()) != len(values):
         raise ValueError("outlier_columns names a column twice in one row")
     return starts.int(), torch.stack([places.int(), values.float().view(torch.int32)], 1)
 

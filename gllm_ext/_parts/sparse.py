@@ -50,7 +50,8 @@ def from_nvfp4(
     positions: Tensor,
     global_scale: Tensor | None = None,
 ) -> Carried:
-    global_scale = torch.ones(()) if global_scale is None else global_scale  # or the layout would be ggml's
+    if global_scale is None:  # or the layout would be ggml's
+        global_scale = torch.ones((), device=codes.device)
     kept = floats.from_nvfp4(format, rows, stored_columns(format, columns) // 2, codes, scales, global_scale)
     return _with_positions(format, columns, kept, _fp4_magnitudes(codes), positions)
 
@@ -81,8 +82,11 @@ def _with_positions(format: str, columns: int, kept: Carried, sizes: Tensor, pos
     refuse((i >= j).unflatten(1, (-1, 2)).any(-1), "positions", "a nibble `i | j << 2` whose i is not below its j")
 
     whole = columns // 4
-    places = torch.stack([i[:, whole:], j[:, whole:]], -1) + torch.arange(4 * whole, stored, 4)[:, None]
-    if (strays := (places.flatten(1) >= columns) & (sizes[:, 2 * whole :] != 0)).any():
+    places = (
+        torch.stack([i[:, whole:], j[:, whole:]], -1) + torch.arange(4 * whole, stored, 4, device=i.device)[:, None]
+    )
+    strays = (places.flatten(1) >= columns) & (sizes[:, 2 * whole :] != 0)
+    if not strays.is_meta and strays.any():
         raise ValueError(f"row {int(strays.nonzero()[0, 0])} keeps a non-zero beyond its {columns} columns")
 
     recipe = Recipe(layout, stored, 0) if kept.recipe is None else kept.recipe._replace(layout=layout, columns=stored)

@@ -157,7 +157,6 @@ def test_wrong_arguments():
         (lambda: sparse.compress(weight, torch.float16), TypeError, "named by a string"),
         (lambda: sparse.compress(weight[None]), ValueError, "one matrix"),
         (lambda: sparse.compress(weight[0]), ValueError, "out_features, in_features"),
-        (lambda: sparse.compress(weight.to("meta")), ValueError, "meta device"),
         (lambda: sparse.is_2_4(weight.to("meta")), ValueError, "meta device"),
         (lambda: sparse.compress(compressed), TypeError, "already f32_2of4"),
         (lambda: sparse.is_2_4(packed), TypeError, "dequantize"),

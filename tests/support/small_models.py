@@ -1,0 +1,60 @@
+"""Models of one layer that need no converter, and the float twin of any packed model."""
+
+import copy
+import functools
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+
+import gllm_ext
+from support.parts import gptq_layer
+from support.sparse import random_sparse_weight
+from support.tiny_models import SHARED, _save_tokenizer, _workspace, random_model
+
+_SETTINGS = {"llama": {"tie_word_embeddings": True}, "mixtral": {"num_local_experts": 4}}
+
+
+def config(kind="llama", **settings):
+    return transformers.AutoConfig.for_model(kind, **SHARED | {"num_hidden_layers": 1} | _SETTINGS[kind] | settings)
+
+
+@functools.cache
+def gguf_file(kind="llama", **settings):
+    folder = _workspace() / "-".join(map(str, ["small", kind, *settings.values()]))
+    random_model(config(kind, **settings)).save_pretrained(folder)
+    _save_tokenizer(folder)
+    gllm_ext.save_model(gllm_ext.load_model(folder, quantize="q4_0"), path := folder.with_suffix(".gguf"))
+    return path
+
+
+def load(kind="llama", **options):
+    return gllm_ext.load_model(gguf_file(kind), **{"precision": "exact"} | options)
+
+
+def with_gathered_and_sparse_weights(model):
+    attention = model.model.layers[0].self_attn
+    act_order = gllm_ext.QuantizedTensor.from_gptq(**gptq_layer(128, 128, 32, 4, act_order=True)[0])
+    attention.q_proj = gllm_ext.nn.Linear(act_order, torch.randn(128), precision="exact")
+    attention.v_proj = gllm_ext.nn.Linear(random_sparse_weight("f16", 64, 128)[0], precision="exact")
+    return model
+
+
+def float_twin(model):
+    """transformers' own modules, with the floats of the packed weights."""
+    state = model.state_dict()
+    state = {k: v.dequantize() if isinstance(v, gllm_ext.QuantizedTensor) else v for k, v in state.items()}
+    for name in [name for name in state if name.endswith("experts.gate_proj")]:
+        halves = state.pop(name), state.pop(name.replace("gate_proj", "up_proj"))
+        state[name.replace("gate_proj", "gate_up_proj")] = torch.cat(halves, 1)
+    twin = random_model(copy.deepcopy(model.config))
+    twin.load_state_dict(state)
+    return twin
+
+
+def run_example(name, *arguments):
+    with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
+        return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
