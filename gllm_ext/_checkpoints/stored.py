@@ -1,8 +1,10 @@
 """A tensor that is still on disk."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,12 @@ class StoredTensor:
         skipped = replace(self, shape=(start, *self.shape[1:]))
         return replace(self, shape=(length, *self.shape[1:]), offset=self.offset + skipped.nbytes)
 
+    @contextmanager
+    def open(self) -> Iterator[BufferedIOBase]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            yield file
+
     def read(
         self, staging: Staging | None = None, reorder: Callable[[torch.Tensor], torch.Tensor] = lambda rows: rows
     ) -> torch.Tensor:
@@ -65,8 +73,7 @@ class StoredTensor:
         """
         staging = staging or Staging()
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
+            with self.open() as file:
                 if self.type in TORCH_DTYPES:
                     return reorder(staging.read(file, math.prod(self.shape), TORCH_DTYPES[self.type]).view(self.shape))
                 blocks = staging.read_briefly(file, self.nbytes)

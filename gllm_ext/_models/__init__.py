@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from gllm_ext._models.blueprint import Blueprint
+    from gllm_ext._ranks import Ranks
 
 __all__ = ["load_model", "load_tokenizer", "quantize_checkpoint", "save_model"]
 
@@ -27,7 +29,7 @@ def load_model(
     *,
     gguf_file: str | None = None,
     quantize: str | None = None,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
     precision: str = "auto",
     device_mesh: DeviceMesh | None = None,
@@ -40,31 +42,43 @@ def load_model(
         gguf_file: which GGUF file of a folder or hub repository to load, if there is a choice.
         quantize: a format, or a mix such as "q4_k_m", for the matrices of a float checkpoint. Without it they stay
             as they are stored.
-        device: the CPU or a CUDA device.
+        device: the CPU or a CUDA device; by default the CPU, or this rank's device in the mesh.
         dtype: what the model computes in; by default f32 on the CPU, and on CUDA bf16, or f16 below SM80.
         precision: what happens to activations, as in `gllm_ext.linear`.
-        device_mesh: must be None.
+        device_mesh: ranks that each take a share of every matrix. All must load, and call, the model alike.
         progress: whether to show a progress bar, if standard error is a terminal.
 
     Raises:
         FormatError: the checkpoint is damaged, incomplete or of an unsupported architecture.
     """
-    device = check_device(device)
-    if device_mesh is not None:
-        raise ValueError("loading a model across a device_mesh is not supported")
-    if dtype is not None and dtype not in COMPUTE_DTYPES:
-        raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
-    recipe = None if quantize is None else recipe_name(quantize)
-    check_precision(precision)
-    _require_extra()
+    ranks = _ranks_of(device_mesh)
+    with nullcontext() if ranks is None else ranks.failing_together():
+        device = check_device("cpu" if device is None else device) if ranks is None else ranks.check_device(device)
+        if dtype is not None and dtype not in COMPUTE_DTYPES:
+            raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
+        recipe = None if quantize is None else recipe_name(quantize)
+        check_precision(precision)
+        _require_extra()
 
-    from gllm_ext._models.assemble import assemble
-    from gllm_ext._models.origin import read_origin, remember
+        from gllm_ext._models.assemble import assemble
+        from gllm_ext._models.origin import read_origin, remember
+        from gllm_ext._models.parallel import Sharding
 
-    blueprint = _blueprint(source, gguf_file)
-    dtype = dtype or default_dtype(device)
-    model = assemble(blueprint, recipe=recipe, device=device, dtype=dtype, precision=precision, progress=progress)
-    remember(model, read_origin(blueprint))
+        blueprint = _blueprint(source, gguf_file)
+        dtype = dtype or default_dtype(device)
+        sharding = None if ranks is None or ranks.count == 1 else Sharding(ranks, dtype, precision)
+        model = assemble(
+            blueprint,
+            recipe=recipe,
+            device=device,
+            dtype=dtype,
+            precision=precision,
+            progress=progress,
+            sharding=sharding,
+        )
+        remember(model, read_origin(blueprint))
+    if sharding is not None:
+        sharding.check_agreement()
     return model
 
 
@@ -101,7 +115,10 @@ def save_model(
     _require_extra()
 
     from gllm_ext._models.export import contents_of_model, save
+    from gllm_ext._models.parallel import is_sharded, refuse_to_save
 
+    if is_sharded(model):
+        refuse_to_save()
     save(contents_of_model(model, tokenizer), path, progress=progress)
 
 
@@ -128,6 +145,14 @@ def _blueprint(source: str | os.PathLike[str], gguf_file: str | None) -> Bluepri
 
     path = locate(source, gguf_file)
     return safetensors_blueprint(path) if path.is_dir() else gguf_blueprint(path)
+
+
+def _ranks_of(mesh: DeviceMesh | None) -> Ranks | None:
+    if mesh is None:
+        return None
+    from gllm_ext._ranks import Ranks
+
+    return Ranks(mesh)
 
 
 def _require_extra() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
@@ -18,6 +19,9 @@ from gllm_ext._models.experts import replace_experts
 from gllm_ext._models.packing import plan_formats, read_packed
 from gllm_ext._tensor import QuantizedTensor
 
+if TYPE_CHECKING:
+    from gllm_ext._models.parallel import Sharding
+
 
 def assemble(
     blueprint: Blueprint,
@@ -27,11 +31,15 @@ def assemble(
     dtype: torch.dtype,
     precision: str,
     progress: bool,
+    sharding: "Sharding | None" = None,
 ) -> PreTrainedModel:
     model = empty_model(blueprint.config, blueprint.path, device, dtype)
     stored = match_tensors(model, blueprint)
     formats = plan(model, stored, recipe)
     aliases, staging = _aliases(model), Staging(device)
+    read = read_packed if sharding is None else sharding.read
+    if sharding is not None:
+        sharding.plan(model, stored, formats)
 
     total = sum(tensor.nbytes for tensor in stored.values())
     with tqdm(
@@ -39,7 +47,7 @@ def assemble(
     ) as bar:
         # The largest first: their temporary copies come and go while the model is small, and equal sizes share one.
         for name in sorted(stored, key=lambda name: -stored[name].nbytes):
-            value = read_packed(blueprint, name, stored[name], formats.get(name), staging, check=recipe is not None)
+            value = read(blueprint, name, stored[name], formats.get(name), staging, check=recipe is not None)
             parameter = torch.nn.Parameter(value.to(device, dtype), requires_grad=False)
             for alias in aliases[name]:
                 _install(model, alias, parameter, precision)
@@ -47,6 +55,8 @@ def assemble(
 
     model.generation_config = blueprint.generation_config
     guard_save_pretrained(model)
+    if sharding is not None:
+        sharding.connect(model)
     fuse(model)
     model.eval()
     return model

@@ -46,7 +46,6 @@ def test_a_fault_in_the_file_is_named(tmp_path, cause):
     ("arguments", "cause"),
     [
         ({"device": "abacus"}, "'abacus' is not a device"),
-        ({"device_mesh": object()}, "device_mesh"),
         ({"dtype": torch.int8}, "torch.int8"),
         ({"precision": "rough"}, "rough"),
         ({"quantize": "q9_9"}, "q9_9"),

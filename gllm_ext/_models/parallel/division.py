@@ -1,0 +1,101 @@
+"""Divides heads, rows and columns among ranks. All ranks work out the same answers."""
+
+import functools
+import math
+from itertools import pairwise
+
+import torch
+
+from gllm_ext._backends.rounding import run_length
+from gllm_ext._checkpoints.shares import share_of
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored, StoredParts, StoredStack
+from gllm_ext._formats import LAYOUTS
+from gllm_ext._parts.cutting import ROWS, Cut
+from gllm_ext._quantize import quantize
+from gllm_ext._tensor import QuantizedTensor
+
+TILE = 16  # Kernels pad rows to a multiple of it.
+_IMBALANCE = 1.125  # by which whole blocks may enlarge the largest share
+
+
+def divide(length: int, ranks: int, unit: int = 1) -> list[range]:
+    """Into whole units, as evenly as may be. The last unit may be short, and the last spans empty."""
+    each, spare = divmod(-(-length // unit), ranks)
+    ends = [min(length, unit * (rank * each + min(rank, spare))) for rank in range(ranks + 1)]
+    return [range(*pair) for pair in pairwise(ends)]
+
+
+def divide_rows(name: str, length: int, ranks: int, unit: int | None = None) -> list[range]:
+    """Into tiles, and into whole `unit`s too if that is nearly as even."""
+    spans = divide(length, ranks, TILE)
+    if not all(spans):
+        raise ValueError(
+            f"{name} cannot be cut for {ranks} ranks: its {length} rows are cut in tiles of {TILE}, "
+            f"so use at most {-(-length // TILE)} ranks"
+        )
+    coarse = divide(length, ranks, math.lcm(TILE, unit or 1))
+    return coarse if all(coarse) and len(coarse[0]) <= _IMBALANCE * len(spans[0]) else spans
+
+
+def divide_heads(heads: int, key_heads: int, ranks: int) -> tuple[list[range], list[range]]:
+    """Each rank's query heads, and its key heads. Those are repeated only if there are fewer than ranks."""
+    if heads < ranks:
+        raise ValueError(f"{heads} attention heads cannot be cut for {ranks} ranks; use at most {heads}")
+    if heads % key_heads:
+        raise ValueError(f"{heads} attention heads cannot be cut into groups for {key_heads} key heads")
+    group = heads // key_heads
+    if key_heads >= ranks:
+        keys = divide(key_heads, ranks)
+        return [stretch(span, group) for span in keys], keys
+    queries, keys = [], []
+    for key, holders in enumerate(divide(ranks, key_heads)):
+        queries += [shift(span, key * group) for span in divide(group, len(holders))]
+        keys += [range(key, key + 1)] * len(holders)
+    return queries, keys
+
+
+def stretch(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+def shift(span: range, offset: int) -> range:
+    return range(span.start + offset, span.stop + offset)
+
+
+def column_unit(tensor: Stored, format: str | None, precision: str) -> int | None:
+    """Cut at multiples of this, a weight keeps its blocks and groups, and activations their runs. None if it cannot.
+
+    `format` is the one that the tensor is to be packed in, if any.
+    """
+    format, columns = format or tensor.type, tensor.shape[-1]
+    first = tensor.members[0] if isinstance(tensor, StoredStack) else tensor
+    if format in ("f32", "f64") and len(tensor.shape) == 2:  # torch's own product
+        return 1
+    if precision == "nvfp4":  # Its scale for each token depends on all the columns.
+        return None
+
+    # The layout follows from the parts, so a few rows are tried.
+    sample = None
+    if isinstance(first, StoredParts):
+        rows = first.shape[-2]
+        sample = share_of(first, Cut(ROWS, rows, (range(min(rows, TILE)),))).read()
+    elif tensor.type in TORCH_DTYPES and format != tensor.type:
+        sample = _quantized_row(format, columns)
+
+    layout, group = format, 1
+    if isinstance(sample, QuantizedTensor):
+        layout = sample._layout
+        if sample._order is not None or layout not in LAYOUTS:  # gathered columns, tables or 2:4
+            return None
+        group = 1 if sample._recipe is None else sample._recipe.group_shape[1]
+    block = LAYOUTS[layout].block_size
+    if group == columns and block == 128:  # Shares of a row's one group would choose the same layout.
+        group = 1
+    run = 1 if precision in ("auto", "exact") else run_length(precision, layout)  # Those of "auto" divide a block.
+    unit = math.lcm(block, group, run)
+    return unit if columns % unit == 0 else None
+
+
+@functools.cache
+def _quantized_row(format: str, columns: int) -> QuantizedTensor:
+    return quantize(torch.zeros(1, columns, device="cpu"), format)

@@ -1,0 +1,67 @@
+"""Keeps the ranks in step through `generate`. They have the same logits, but not the same seeds or clocks."""
+
+import hashlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StoppingCriteriaList
+
+from gllm_ext._ranks import Ranks
+
+
+def keep_in_step(model: Any, ranks: Ranks) -> None:
+    model.generate = partial(_generate, model, ranks)
+    model._get_stopping_criteria = partial(_stopping_criteria, model, ranks)
+    # A static cache then takes its number of heads from the first keys, and not from the configuration.
+    model._get_static_cache_init_shape = _no_shape
+
+
+def _generate(model: Any, ranks: Ranks, /, *args: Any, **kwargs: Any) -> Any:
+    """Draws from rank 0's generator. The others get theirs back afterwards."""
+    arguments = {f"argument {index + 1}": value for index, value in enumerate(args)} | kwargs
+    arguments["model.generation_config"] = model.generation_config
+    ranks.check_alike("call generate", {name: _summary(value) for name, value in arguments.items()})
+
+    device = ranks.device
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    own = generator.get_state()
+    first = ranks.exchange(own.numpy().tobytes())[0]
+    generator.set_state(torch.frombuffer(bytearray(first), dtype=torch.uint8))
+    try:
+        return type(model).generate(model, *args, **kwargs)
+    finally:
+        if ranks.own != 0:
+            generator.set_state(own)
+
+
+def _summary(value: Any) -> object:
+    """None for what a rank may have to itself, such as a streamer."""
+    if isinstance(value, Tensor):
+        content = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return tuple(value.shape), hashlib.sha256(content.numpy().data).digest()
+    if isinstance(value, GenerationConfig):
+        return {name: _summary(setting) for name, setting in vars(value).items() if not name.startswith("_")}
+    if type(value) in (list, tuple):
+        return [_summary(member) for member in value]
+    return value if isinstance(value, int | float | str) else None
+
+
+class _SharedCriteria(StoppingCriteriaList):
+    """A sequence that ends on any rank ends on all."""
+
+    ranks: Ranks
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.ranks.sum(super().__call__(*args, **kwargs).int()) > 0
+
+
+def _stopping_criteria(model: Any, ranks: Ranks, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+    criteria = _SharedCriteria(type(model)._get_stopping_criteria(model, *args, **kwargs))
+    criteria.ranks = ranks
+    return criteria
+
+
+def _no_shape() -> None:
+    return None

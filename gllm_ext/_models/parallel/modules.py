@@ -1,0 +1,100 @@
+"""The layers at which ranks meet. Each gives every rank the whole result.
+
+They are not subclasses of torch's, so that a tool that would take a share for the whole matrix refuses them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from gllm_ext import _tensor, ops
+from gllm_ext._experts import grouped_linear
+from gllm_ext._ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Meeting:
+    ranks: Ranks
+    inputs: tuple[int, ...] | None  # how many features each rank is given; None if each has them all
+    outputs: tuple[int, ...] | None  # how many rows each has; None if the weight is cut by columns
+
+    def operand(self, x: Tensor) -> Tensor:
+        if self.outputs is None:
+            return x.float()  # so that partial sums are not rounded
+        return x if self.inputs is None else self.ranks.join(x, self.inputs)
+
+    def result(self, y: Tensor) -> Tensor:
+        return self.ranks.sum(y) if self.outputs is None else self.ranks.join(y, self.outputs)
+
+    def __str__(self) -> str:
+        return f"columns={self.inputs}" if self.outputs is None else f"rows={self.outputs}"
+
+
+class ShardedLinear(Module):
+    def __init__(self, layer: Any, meeting: Meeting, precision: str) -> None:
+        super().__init__()
+        self.weight, self.bias, self.meeting, self.precision = layer.weight, layer.bias, meeting, precision
+
+    def forward(self, input: Tensor) -> Tensor:
+        kind = input.device.type
+        if torch.is_autocast_enabled(kind):  # It would narrow the partial sums.
+            with torch.autocast(kind, enabled=False):
+                return self.forward(input.to(torch.get_autocast_dtype(kind)))
+        x, weight = self.meeting.operand(input), self.weight
+        adds_bias = self.meeting.outputs is not None or self.meeting.ranks.own == 0  # once in a sum
+        bias = self.bias if adds_bias else None
+        if isinstance(weight, _tensor.QuantizedTensor):
+            y = _tensor.linear(x, weight, bias, precision=self.precision)
+        else:
+            y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        return self.meeting.result(y).to(input.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.meeting}, format={getattr(self.weight, 'format', self.weight.dtype)}, precision={self.precision}"
+
+
+class ShardedExperts(Module):
+    """Each rank has a share of every expert, so their work does not depend on the routing."""
+
+    def __init__(self, layer: Any, meeting: Meeting, precision: str) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = layer.gate_proj, layer.up_proj, layer.down_proj
+        self.meeting, self.precision = meeting, precision
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def project(x: Tensor, weights: Any) -> Tensor:
+            return grouped_linear(x, weights, top_k_index, precision=self.precision)
+
+        gated = ops.swiglu(project(hidden_states, self.gate_proj), project(hidden_states, self.up_proj))
+        each = project(self.meeting.operand(gated), self.down_proj)
+        return self.meeting.result((each * top_k_weights[..., None].float()).sum(1)).to(hidden_states.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.meeting}, format={self.down_proj.format}, precision={self.precision}"
+
+
+class ShardedEmbedding(Module):
+    embed_scale: Tensor | None  # Gemma's
+
+    def __init__(self, layer: Any, ranks: Ranks, tokens: range) -> None:
+        super().__init__()
+        self.weight, self.ranks, self.first, self.end = layer.weight, ranks, tokens.start, tokens.stop
+        self.num_embeddings, self.embedding_dim = layer.num_embeddings, layer.embedding_dim
+        self.register_buffer("embed_scale", getattr(layer, "embed_scale", None), persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # An id outside the vocabulary is outside every share too, so all ranks fail alike.
+        is_foreign = ((input >= 0) & (input < self.first)) | ((input >= self.end) & (input < self.num_embeddings))
+        try:
+            rows = F.embedding((input - self.first).masked_fill(is_foreign, 0), self.weight)
+        except IndexError:
+            raise IndexError(f"a token id is outside the vocabulary of {self.num_embeddings}") from None
+        rows = self.ranks.sum(rows.masked_fill(is_foreign[..., None], 0))
+        return rows if self.embed_scale is None else rows * self.embed_scale.to(rows.dtype)
+
+    def extra_repr(self) -> str:
+        return f"tokens {self.first} to {self.end - 1} of {self.num_embeddings}, {self.embedding_dim}"
