@@ -26,8 +26,8 @@ class Ranks:
         if mesh.get_coordinate() is None:
             raise ValueError(f"rank {dist.get_rank()} is not in the device_mesh")
         self.group, self.count, self.own = mesh.get_group(), mesh.size(), mesh.get_local_rank()
-        index = torch.cuda.current_device() if mesh.device_type == "cuda" else None
-        self.device = torch.device(mesh.device_type, index)
+        kind = mesh.device_type
+        self.device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self

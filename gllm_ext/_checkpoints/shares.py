@@ -32,7 +32,10 @@ def _share_of_parts(weight: StoredParts, cut: Cut) -> StoredParts:
         parts[name] = _share_along(bulk, dim, cut)
 
     def translate(**stored: Tensor) -> Mapping[str, Tensor]:
-        return cut_beside_bulk(weight.type, weight.shape, weight.translate(**stored), cut)
+        try:
+            return cut_beside_bulk(weight.type, weight.shape, weight.translate(**stored), cut)
+        except IndexError as error:
+            raise ValueError(f"a part lacks a dimension: {error}") from error
 
     return replace(weight, shape=cut.shape_of(weight.shape), parts=parts, translate=translate)
 

@@ -97,8 +97,8 @@ def test_a_copy_follows_its_own_configuration(team, llama):
 
 
 def test_compiling(team, llama):
-    expected = load_model(llama)(IDS).logits
-    for logits in team.run(on_ranks.compile_whole, llama):
+    expected = on_ranks.sharded_layers(None, llama)(IDS)
+    for logits in team.run(on_ranks.compile_layers, llama):
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
 
 

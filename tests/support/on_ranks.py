@@ -104,9 +104,14 @@ def use_a_copy(mesh, source):
     return model(IDS, output_attentions=True).attentions[0], model.generate(IDS, max_new_tokens=1)
 
 
-def compile_whole(mesh, source):
-    model = load_model(source, device_mesh=mesh, precision="exact")
-    return torch.compile(model, fullgraph=True, backend="eager")(IDS, use_cache=False).logits
+def sharded_layers(mesh, source):
+    """One of each kind."""
+    model = load_model(source, device_mesh=mesh)
+    return torch.nn.Sequential(model.model.embed_tokens, model.model.layers[0].mlp, model.lm_head)
+
+
+def compile_layers(mesh, source):
+    return torch.compile(sharded_layers(mesh, source), fullgraph=True, backend="eager")(IDS)
 
 
 def misuse(mesh, source, kind, folder):

@@ -11,20 +11,22 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 SIZE = 4
+_MODELS = ("llama", "gemma3", "phi3", "mixtral")
 _PATIENCE = 300  # seconds, after which a rank counts as hung
 
 
 class Team:
     def __init__(self, store):
         context = multiprocessing.get_context("forkserver")  # The ranks share the time that imports take.
-        context.set_forkserver_preload(["gllm_ext._models.assemble", "transformers.models.llama.modeling_llama"])
+        ours = [f"gllm_ext._models.{name}" for name in ("assemble", "origin", "parallel", "sources")]
+        context.set_forkserver_preload([*ours, *(f"transformers.models.{name}.modeling_{name}" for name in _MODELS)])
         self._pipes, self._processes = [], []
         for rank in range(SIZE):
-            ours, theirs = context.Pipe()
+            pipe, theirs = context.Pipe()
             self._processes.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
             self._processes[-1].start()
             theirs.close()
-            self._pipes.append(ours)
+            self._pipes.append(pipe)
 
     def attempt(self, function, *args, ranks=2, **kwargs):
         """What `function(mesh, ...)` returns or raises on each rank."""

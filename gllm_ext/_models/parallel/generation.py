@@ -19,7 +19,7 @@ def keep_in_step(model: Any, ranks: Ranks) -> None:
 
 
 def _generate(model: Any, ranks: Ranks, /, *args: Any, **kwargs: Any) -> Any:
-    """Draws from rank 0's generator. The others get theirs back afterwards."""
+    """Draws from rank 0's generator. Those that were in another state get it back afterwards."""
     arguments = {f"argument {index + 1}": value for index, value in enumerate(args)} | kwargs
     arguments["model.generation_config"] = model.generation_config
     ranks.check_alike("call generate", {name: _summary(value) for name, value in arguments.items()})
@@ -27,12 +27,12 @@ def _generate(model: Any, ranks: Ranks, /, *args: Any, **kwargs: Any) -> Any:
     device = ranks.device
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     own = generator.get_state()
-    first = ranks.exchange(own.numpy().tobytes())[0]
-    generator.set_state(torch.frombuffer(bytearray(first), dtype=torch.uint8))
+    first = torch.frombuffer(bytearray(ranks.exchange(own.numpy().tobytes())[0]), dtype=torch.uint8)
+    generator.set_state(first)
     try:
         return type(model).generate(model, *args, **kwargs)
     finally:
-        if ranks.own != 0:
+        if not torch.equal(own, first):  # Ranks that were in step stay so, as around an assistant's generate.
             generator.set_state(own)
 
 
