@@ -1,11 +1,12 @@
 """Quantized LLM weights that stay packed inside ordinary PyTorch models."""
 
 import pkgutil
+import typing
 
 # In a checkout's root this folder shadows the installed package, which is the one that holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from gllm_ext import nn, ops, sparse
+from gllm_ext import _transformers, nn, ops, sparse
 from gllm_ext._checkpoints import load_gguf
 from gllm_ext._convert import quantize_model
 from gllm_ext._devices import DeviceInfo, device_info
@@ -43,3 +44,21 @@ __all__ = [
     "save_model",
     "sparse",
 ]
+
+# GllmConfig needs transformers, so it is imported on first use, and `import *` leaves it out.
+if typing.TYPE_CHECKING:
+    from gllm_ext._transformers.quantizer import GllmConfig as GllmConfig
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "GllmConfig":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from gllm_ext._models import _require_extra
+
+        _require_extra()
+        from gllm_ext._transformers.quantizer import GllmConfig
+
+        return GllmConfig
+
+
+_transformers.register_when_imported()

@@ -15,6 +15,7 @@ from gllm_ext._mixes import Matrix, choose_formats, recipe_name, warn_of_misfits
 from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._transformers import prepare_save_pretrained
 from gllm_ext._weights import check_finite, floats_of, is_rounded, quantize_named
 
 _NOTABLE_SHARE = 0.1  # of the weights; a patch embedding or a table of positions is less
@@ -22,21 +23,31 @@ _TRANSFORMERS_EXPERTS = ("MixtralExperts", "Qwen3MoeExperts")
 AnyModule = TypeVar("AnyModule", bound=Module)
 
 
+def is_conv1d(module: Module) -> bool:
+    """Whether it is transformers' linear layer for GPT-2, whose weight is `[in_features, out_features]`."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__ == "transformers.pytorch_utils"
+
+
+def was_conv1d(module: Module) -> bool:
+    return isinstance(module, nn.Linear) and hasattr(module, "nf")
+
+
 def can_pack(module: Module) -> bool:
-    """Whether the module is a layer that hands its weight to `F.linear` or `F.embedding`, and to nothing else."""
+    """Whether the module is a layer that multiplies by its weight or looks rows up in it, and does nothing else."""
     if "weight" not in module._parameters:  # a parametrization computes it
         return False
     if isinstance(module, torch.nn.Embedding):
         return module.max_norm is None
-    return type(module) in (torch.nn.Linear, nn.Linear)
+    return type(module) in (torch.nn.Linear, nn.Linear) or is_conv1d(module)
 
 
 def adopt(module: Module, weight: QuantizedTensor, precision: str = "auto") -> Module:
     """Gives a layer a packed weight in place, so that its hooks and every reference to it stay valid."""
     layer: Any = module
     layer.weight = nn._frozen(weight)
-    if isinstance(module, torch.nn.Linear):
+    if isinstance(module, torch.nn.Linear) or is_conv1d(module):
         layer.__class__ = nn.Linear
+        layer.out_features, layer.in_features = weight.shape
         layer.activation = getattr(layer, "activation", None)
         layer.precision = precision
     elif type(module) is torch.nn.Embedding:  # a subclass keeps its own forward, which reaches F.embedding
@@ -44,7 +55,7 @@ def adopt(module: Module, weight: QuantizedTensor, precision: str = "auto") -> M
     return module
 
 
-def _stacks_of(module: Module) -> dict[str, torch.Tensor]:
+def stacks_of(module: Module) -> dict[str, torch.Tensor]:
     """The weights of a layer of experts, as `nn.Experts` names them. Any other module has none."""
     layer: Any = module
     if isinstance(module, nn.Experts):
@@ -59,13 +70,13 @@ def named_weights(module: Module) -> dict[torch.Tensor, list[str]]:
     """Each parameter with all its names. transformers' experts appear as ours would."""
     holders: dict[torch.Tensor, list[str]] = {}
     for name, layer in module.named_modules(remove_duplicate=False):
-        own = _stacks_of(layer) or dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        own = stacks_of(layer) or dict(layer.named_parameters(recurse=False, remove_duplicate=False))
         for attribute, weight in own.items():
             holders.setdefault(weight, []).append(_join(name, attribute))
     return holders
 
 
-def _adopt_stacks(module: Module, stacks: Mapping[str, QuantizedTensor], precision: str) -> None:
+def adopt_stacks(module: Module, stacks: Mapping[str, QuantizedTensor], precision: str) -> None:
     layer: Any = module
     layer._parameters.clear()
     layer._modules.clear()  # transformers' activation
@@ -73,16 +84,6 @@ def _adopt_stacks(module: Module, stacks: Mapping[str, QuantizedTensor], precisi
     for name, stack in stacks.items():
         layer.register_parameter(name, stack)
     layer.activation, layer.precision = getattr(layer, "activation", "silu"), precision
-
-
-def guard_save_pretrained(model: Any) -> None:
-    """transformers would write the configuration, and then fail on the first packed weight."""
-    if hasattr(model, "save_pretrained") and any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
-        model.save_pretrained = _refuse_to_save
-
-
-def _refuse_to_save(*_: object, **__: object) -> None:
-    raise NotImplementedError("save_pretrained cannot write packed weights; gllm_ext.save_model(model, path) can")
 
 
 def quantize_model(
@@ -93,7 +94,7 @@ def quantize_model(
     precision: str = "auto",
     max_error: float | None = None,
 ) -> AnyModule:
-    """Packs the weights of a module's Linear, Embedding and expert layers in place, and returns the module.
+    """Packs the weights of a module's Linear, Conv1D, Embedding and expert layers in place, and returns the module.
 
     `format` is a format, a mix such as "q4_k_m", or "auto". That gives each layer the cheapest format whose RMS error
     is at most `max_error` times the weight's RMS, and leaves it as it is if there is none.
@@ -103,29 +104,37 @@ def quantize_model(
     whose rows do not divide into blocks get smaller blocks or stay as they are, with a warning. Layers that are
     quantized already stay too. After an error the module is unchanged.
     """
-    recipe = _recipe(format, max_error)
+    recipe = check_recipe(format, max_error)
     check_precision(precision)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     modules = dict(module.named_modules(remove_duplicate=False))
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in modules):
+        if not any(matches(name, pattern) for name in modules):
             raise ValueError(f"skip names {pattern!r}, which matches no module")
 
     # A weight is packed only if every module that holds it can take it packed.
     holders = named_weights(module)
-    experts = {name: stacks for name, layer in modules.items() if (stacks := _stacks_of(layer))}
+    experts = {name: stacks for name, layer in modules.items() if (stacks := stacks_of(layer))}
 
     def is_skipped(parameter_name: str) -> bool:
-        return any(_matches(parameter_name.rpartition(".")[0], pattern) for pattern in patterns)
+        return any(matches(parameter_name.rpartition(".")[0], pattern) for pattern in patterns)
 
     def is_packable(parameter_name: str) -> bool:
         name, _, attribute = parameter_name.rpartition(".")
         return name in experts or (attribute == "weight" and can_pack(modules[name]))
 
-    matrices = {weight: names for weight, names in holders.items() if all(map(is_packable, names))}
+    def is_transposed(parameter_name: str) -> bool:
+        return is_conv1d(modules[parameter_name.rpartition(".")[0]])
+
+    # As `[..., out_features, in_features]`, on which all the holders must agree.
+    matrices = {
+        weight: weight.T if is_transposed(names[0]) else weight
+        for weight, names in holders.items()
+        if all(map(is_packable, names)) and len(set(map(is_transposed, names))) == 1
+    }
     formats = {}
     if max_error is None:
-        every = [Matrix(names, weight.shape) for weight, names in matrices.items()]
+        every = [Matrix(holders[weight], matrix.shape) for weight, matrix in matrices.items()]
         formats = choose_formats(recipe, every, getattr(module, "config", None))
 
     packed: dict[str, QuantizedTensor] = {}
@@ -138,7 +147,7 @@ def quantize_model(
             foreign[names[0]] = weight.numel()
             continue
         outcomes[names[0]] = formats.get(names[0])
-        if (result := _pack(names[0], weight, outcomes[names[0]], max_error, precision)) is not None:
+        if (result := _pack(names[0], matrices[weight], outcomes[names[0]], max_error, precision)) is not None:
             packed |= dict.fromkeys(names, nn._as_parameter(result))
 
     # A layer of experts takes all its stacks packed, so those that stay floats are packed as they are.
@@ -151,10 +160,10 @@ def quantize_model(
         if any(_join(name, key) in packed for key in stacks)
     }
     for name, stacks_packed in packed_experts.items():
-        _adopt_stacks(modules[name], stacks_packed, precision)
+        adopt_stacks(modules[name], stacks_packed, precision)
     for name, weight in packed.items():
         adopt(modules[name.rpartition(".")[0]], weight, precision)
-    guard_save_pretrained(module)
+    prepare_save_pretrained(module, recipe, skip=patterns, precision=precision, max_error=max_error)
     if max_error is None:
         warn_of_misfits(recipe, outcomes, stacklevel=2)
     share = sum(foreign.values()) / max(1, sum(weight.numel() for weight in holders))
@@ -165,7 +174,7 @@ def quantize_model(
     return module
 
 
-def _recipe(format: str, max_error: float | None) -> str:
+def check_recipe(format: Any, max_error: float | None) -> str:
     if not isinstance(format, str) or format.lower() != "auto":
         if max_error is not None:
             raise ValueError(f"max_error goes with the format 'auto', not with {format!r}")
@@ -204,5 +213,5 @@ def _join(module_name: str, attribute: str) -> str:
     return f"{module_name}.{attribute}" if module_name else attribute
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

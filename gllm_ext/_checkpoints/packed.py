@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from gllm_ext._checkpoints.safetensors import (
@@ -15,26 +16,46 @@ from gllm_ext._checkpoints.safetensors import (
     parse_json_object,
     safetensors_metadata,
 )
-from gllm_ext._checkpoints.stored import Stored, StoredParts
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored, StoredParts
 from gllm_ext._errors import FormatError
 from gllm_ext._formats import SPARSE_LAYOUTS, formats
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import floats_of, is_rounded
 
-VERSION = 1
+METHOD = "gllm_ext"  # config.json's quant_method
+VERSION = 2  # The first had no markers.
 _VERSION_KEY, _WEIGHT_PREFIX = "gllm_ext.version", "gllm_ext.weight."
+LAYOUT_METADATA = {_VERSION_KEY: str(VERSION)}
 SHARD_BYTES = 1 << 30  # A shard is held in memory until it is written.
 
 
-def index_packed(folder: Path) -> dict[str, Stored]:
+def needs_method(name: str, format: str) -> bool:
+    """Whether transformers needs our help to read a weight: it is packed, or is a stack of experts under our name."""
+    return format not in TORCH_DTYPES or name.endswith((".experts.gate_proj", ".experts.up_proj"))
+
+
+def has_our_layout(path: Path) -> bool:
+    """Reads only the metadata, since other files may hold types that we do not know."""
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        return _VERSION_KEY in (file.metadata() or {})
+
+
+def index_packed(folder: Path, shards: Sequence[Path] = ()) -> dict[str, Stored]:
     """As `index_safetensors`, but with the parts of each packed weight gathered under its name."""
-    metadata = safetensors_metadata(folder)
-    tensors: dict[str, Stored] = {**index_safetensors(folder)}
-    if (version := metadata.get(_VERSION_KEY, str(VERSION))) != str(VERSION):
+    metadata = safetensors_metadata(folder, shards)
+    tensors: dict[str, Stored] = {**index_safetensors(folder, shards)}
+    for name, tensor in list(tensors.items()):
+        if (tensor.type, tensor.shape) == ("u8", (1,)) and (
+            _WEIGHT_PREFIX + name in metadata or name.endswith(".experts.gate_up_proj")
+        ):
+            del tensors[name]  # a marker
+    if (version := metadata.get(_VERSION_KEY, str(VERSION))) not in ("1", str(VERSION)):
         if not version.isdecimal():
             raise FormatError(f"{folder}: {_VERSION_KEY} is {version!r}, which is not a number")
         raise FormatError(
-            f"{folder} has version {version} of gllm_ext's layout, but this release reads version {VERSION}; "
+            f"{folder} has version {version} of gllm_ext's layout, but this release reads up to {VERSION}; "
             "upgrade gllm_ext"
         )
     for key, text in metadata.items():
@@ -76,7 +97,7 @@ def write_packed(folder: Path, weights: Mapping[str, Callable[[], Tensor]]) -> N
         metadata.clear()
 
     for name, fetch in weights.items():
-        parts, description = _parts(name, fetch())
+        parts, description = stored_form(name, fetch())
         size = sum(part.nbytes for part in parts.values())
         if tensors and size + sum(tensor.nbytes for tensor in tensors.values()) > SHARD_BYTES:
             flush()
@@ -98,14 +119,23 @@ def write_packed(folder: Path, weights: Mapping[str, Callable[[], Tensor]]) -> N
     )
 
 
-def _parts(name: str, weight: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+def stored_form(name: str, weight: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A weight's tensors and metadata.
+
+    Where transformers would look for floats and find none, there is a marker of the wrong shape. Without gllm_ext it
+    then fails, where it would otherwise go on with random weights.
+    """
+    markers = {}
+    if name.endswith(".experts.gate_proj"):
+        markers[name.removesuffix("gate_proj") + "gate_up_proj"] = torch.zeros(1, dtype=torch.uint8)
     if not isinstance(weight, QuantizedTensor) or not is_rounded(weight):
-        return {name: floats_of(weight)}, {}
+        return {name: floats_of(weight), **markers}, {}
+    markers[name] = torch.zeros(1, dtype=torch.uint8)
     parts = weight.to_parts()
     description = json.dumps({"format": weight.format, "shape": list(weight.shape), "parts": list(parts)})
     if len(parts) > 1:  # They may be views of one buffer, which safetensors refuses.
         parts = {key: part.clone() for key, part in parts.items()}
-    return {f"{name}.{key}": part for key, part in parts.items()}, {_WEIGHT_PREFIX + name: description}
+    return {f"{name}.{key}": part for key, part in parts.items()} | markers, {_WEIGHT_PREFIX + name: description}
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -115,7 +145,7 @@ def _write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
     path.touch()
     mode = path.stat().st_mode  # The package makes files that only their owner can read.
     try:
-        save_file(tensors, path, {"format": "pt", _VERSION_KEY: str(VERSION), **metadata})
+        save_file(tensors, path, {"format": "pt", **LAYOUT_METADATA, **metadata})
     except SafetensorError as error:
         if (code := re.search(r"os error (\d+)", str(error))) is None:
             raise

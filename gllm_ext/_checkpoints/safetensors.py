@@ -6,7 +6,7 @@ quantizing a tensor at a time means to avoid. The header is only a length and so
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,19 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
-def index_safetensors(folder: Path) -> dict[str, StoredTensor]:
-    """Where in which shard each tensor is."""
+def index_safetensors(folder: Path, shards: Sequence[Path] = ()) -> dict[str, StoredTensor]:
+    """Where in which shard each tensor is. By default the shards are those of the folder's model."""
     stored: dict[str, StoredTensor] = {}
-    for path in _shards(folder):
+    for path in shards or _shards(folder):
         for tensor in _read_header(path)[0]:
             if stored.setdefault(tensor.name, tensor) is not tensor:
                 raise FormatError(f"{tensor.path}: tensor {tensor.name!r} appears twice")
     return stored
 
 
-def safetensors_metadata(folder: Path) -> dict[str, str]:
+def safetensors_metadata(folder: Path, shards: Sequence[Path] = ()) -> dict[str, str]:
     """Of all the shards together."""
-    return {key: value for path in _shards(folder) for key, value in _read_header(path)[1].items()}
+    return {key: value for path in shards or _shards(folder) for key, value in _read_header(path)[1].items()}
 
 
 def entry_file(names: Collection[str]) -> str | None:

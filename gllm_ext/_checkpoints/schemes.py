@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gllm_ext._checkpoints.packed import METHOD
 from gllm_ext._checkpoints.safetensors import parse_json_object
 from gllm_ext._errors import FormatError
 
@@ -59,6 +60,8 @@ def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
             for key in ("compression_config", "quantization_config")
             if holder.get(key)
         ]
+    # Our own files describe their weights themselves.
+    sources = [(path, own) for path, own in sources if not isinstance(own, dict) or own.get("quant_method") != METHOD]
     if not sources:
         return None
 

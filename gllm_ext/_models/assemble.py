@@ -10,13 +10,14 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from gllm_ext import nn
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
-from gllm_ext._convert import adopt, can_pack, guard_save_pretrained
+from gllm_ext._convert import adopt, can_pack
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.decoder import fuse
 from gllm_ext._models.experts import replace_experts
 from gllm_ext._models.packing import plan_formats, read_packed
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._transformers import prepare_save_pretrained
 
 
 def assemble(
@@ -46,7 +47,7 @@ def assemble(
             bar.update(stored[name].nbytes)
 
     model.generation_config = blueprint.generation_config
-    guard_save_pretrained(model)
+    prepare_save_pretrained(model, recipe, precision=precision)
     fuse(model)
     model.eval()
     return model

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenizers import Tokenizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gllm_ext._checkpoints.gguf import shard_names
 from gllm_ext._checkpoints.gguf_writer import Entries, entries_of, untyped
 from gllm_ext._checkpoints.stored import StoredStack, StoredTensor
-from gllm_ext._models.blueprint import Blueprint, blame_file
+from gllm_ext._models.blueprint import Blueprint
 from gllm_ext._models.metadata import Metadata
 from gllm_ext._models.tokenizer import VOCABULARY_FILES, folder_tokenizer, tokenizer_of
 
@@ -48,14 +47,7 @@ class Origin:
             return None
         with tempfile.TemporaryDirectory(prefix="gllm_ext-") as folder:
             self.write_files(Path(folder))
-            tokenizer = folder_tokenizer(Path(folder), blamed=self.path)
-        if "tokenizer.json" in self.files:
-            # transformers puts its class's steps in place of the file's, and so loses SmolLM's splitting of digits.
-            with blame_file(self.path, "tokenizer"):
-                stated = Tokenizer.from_buffer(self.files["tokenizer.json"])
-                for step in ("normalizer", "pre_tokenizer", "model"):
-                    setattr(tokenizer.backend_tokenizer, step, getattr(stated, step))
-        return tokenizer
+            return folder_tokenizer(Path(folder), blamed=self.path)
 
     def write_files(self, folder: Path) -> None:
         for name, content in self.files.items():

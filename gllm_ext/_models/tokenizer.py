@@ -29,6 +29,11 @@ def folder_tokenizer(folder: Path, blamed: Path | None = None) -> PreTrainedToke
         raise FormatError(f"{folder} holds no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
     with blame_file(blamed or folder, "tokenizer"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if (folder / "tokenizer.json").is_file() and isinstance(tokenizer, PreTrainedTokenizerFast):
+            # transformers puts its class's steps in place of the file's, and so loses SmolLM's splitting of digits.
+            stated = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+                setattr(tokenizer.backend_tokenizer, step, getattr(stated, step))
     return tokenizer
 
 

@@ -63,9 +63,3 @@ def test_a_wrong_argument_is_named(arguments, cause):
 def test_a_device_without_kernels_is_named():
     with pytest.raises(DeviceNotFoundError, match="cuda:99"):
         load_model(tiny_model("llama3").q8_0, device="cuda:99")
-
-
-def test_save_pretrained_refuses_packed_weights_before_writing(tmp_path):
-    with pytest.raises(NotImplementedError, match="packed weights"):
-        load_model(tiny_model("llama3").q8_0).save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())

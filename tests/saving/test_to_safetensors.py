@@ -34,7 +34,7 @@ def test_the_layout_is_the_documented_one(tmp_path):
     assert torch.equal(tensors[f"{UP}.blocks"], torch.from_numpy(expected))
     assert torch.equal(tensors["model.norm.weight"], tiny.original.model.norm.weight)
     assert not any(name.startswith("lm_head") for name in tensors)
-    assert metadata["gllm_ext.version"] == "1"
+    assert metadata["gllm_ext.version"] == "2"
     assert json.loads(metadata[f"gllm_ext.weight.{UP}"]) == {"format": "q4_0", "shape": [96, 128], "parts": ["blocks"]}
     assert (tmp_path / "tokenizer.model").read_bytes() == (tiny.folder / "tokenizer.model").read_bytes()
     assert load_model(tmp_path).generation_config.repetition_penalty == 1.25
@@ -84,7 +84,7 @@ def described(**changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"gllm_ext.version": "2"}, "version 2 .* upgrade"),
+        ({"gllm_ext.version": "3"}, "version 3 .* upgrade"),
         ({"gllm_ext.version": "one"}, "'one'"),
         ({f"gllm_ext.weight.{UP}": "{"}, "invalid JSON"),
         (described(format="q9_9"), "up_proj.*q9_9"),

@@ -69,8 +69,10 @@ class Room:
             or buffers.shape != shape
         ):
             buffers = _Buffers(layer, shape, tokens, like, dtype())
-        first, count = buffers.end - buffers.held, buffers.held + tokens
-        self.keys, self.values = buffers.views(first, count)
+        visible = buffers.held
+        if layer.is_sliding and visible >= layer.sliding_window:  # It holds more while drafts may be taken back.
+            visible = layer.sliding_window - 1
+        self.keys, self.values = buffers.views(buffers.end - visible, visible + tokens)
         self._layer, self._buffers, self._tokens = layer, buffers, tokens
 
     def keep(self) -> None:
@@ -82,7 +84,8 @@ class Room:
         if layer.is_sliding:
             layer.cumulative_length += self._tokens
             if buffers.held >= layer.sliding_window:
-                buffers.held = layer.sliding_window - 1
+                if not getattr(layer, "record_past", False):
+                    buffers.held = layer.sliding_window - 1
                 keys, values = buffers.views(buffers.end - buffers.held, buffers.held)
         layer.keys, layer.values = keys, values
         # After a long prompt, a short window should not hold on to all of it.
@@ -98,7 +101,4 @@ def growable_layer(cache: Any, index: int) -> Any:
     while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
     layer = cache.layers[index]
-    is_known = type(layer) is DynamicLayer or (
-        type(layer) is DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
-    )
-    return layer if is_known else None
+    return layer if type(layer) is DynamicLayer or type(layer) is DynamicSlidingWindowLayer else None

@@ -19,6 +19,7 @@ from gllm_ext._models.origin import Origin, origin_of, read_origin
 from gllm_ext._models.packing import read_packed
 from gllm_ext._options import FORMAT_OF_DTYPE
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._transformers.config import GllmConfig
 from gllm_ext._weights import check_finite
 
 _CPU = torch.device("cpu")
@@ -42,6 +43,7 @@ class Contents:
     generation_config: GenerationConfig
     weights: Mapping[str, Weight]  # by transformers' names; a tied one appears once
     origin: Origin
+    quantization: GllmConfig
     tokenizer: PreTrainedTokenizerBase | None = None  # to be written in place of the origin's
 
 
@@ -71,7 +73,10 @@ def contents_of_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     expected = empty_model(config, origin.path, _CPU, torch.float32)
     _check_fit(weights, expected)
     config.architectures = [type(expected).__name__]
-    return Contents(config, model.generation_config, weights, origin, tokenizer)
+    quantization = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    if not isinstance(quantization, GllmConfig):
+        quantization = GllmConfig(None)
+    return Contents(config, model.generation_config, weights, origin, quantization, tokenizer)
 
 
 def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
@@ -89,7 +94,7 @@ def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
         for name, tensor in stored.items()
     }
     blueprint.config.architectures = [type(model).__name__]
-    return Contents(blueprint.config, blueprint.generation_config, weights, read_origin(blueprint))
+    return Contents(blueprint.config, blueprint.generation_config, weights, read_origin(blueprint), GllmConfig(recipe))
 
 
 def _read(read: Callable[..., Tensor]) -> Tensor:

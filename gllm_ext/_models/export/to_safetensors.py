@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gllm_ext._checkpoints import schemes
 from gllm_ext._checkpoints.atomic import replacing_files
-from gllm_ext._checkpoints.packed import write_packed
+from gllm_ext._checkpoints.packed import needs_method, write_packed
 from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, parse_json_object
 from gllm_ext._errors import FormatError
 from gllm_ext._models.export.contents import Contents
@@ -21,6 +21,8 @@ def save_safetensors(contents: Contents, folder: Path) -> None:
     _check_config_is_a_models(folder / "config.json")
     config = copy.deepcopy(contents.config)
     vars(config).pop("quantization_config", None)  # It would describe the source's layout.
+    if any(needs_method(name, weight.format) for name, weight in contents.weights.items()):
+        config.quantization_config = contents.quantization
     with replacing_files(folder, partial(_superseded, folder)) as draft:
         if contents.tokenizer is None and contents.origin.files:
             contents.origin.write_files(draft)

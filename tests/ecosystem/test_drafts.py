@@ -1,0 +1,36 @@
+"""Prompt lookup and assisted generation, which take rejected tokens back out of the cache."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from gllm_ext import GllmConfig, load_model
+from gllm_ext._models.decoder import execute
+from support.pretrained import float_model
+from support.tiny_models import token_ids
+
+GREEDY = {"max_new_tokens": 24, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.mark.parametrize("way", ["lookup", "assistant"])
+@pytest.mark.parametrize("precision", ["auto", "exact"])
+@pytest.mark.parametrize("name", ["llama-biases", "gemma2", "gemma3"])
+def test_drafts_give_the_tokens_of_greedy_decoding(name, precision, way, tmp_path, monkeypatch):
+    float_model(name, tie_word_embeddings=False).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=GllmConfig("q8_0", precision=precision))
+    ids = torch.cat([token_ids(1, 3).repeat(1, 2), torch.arange(200)[None] * 2], 1).roll(3, 1)
+    expected = model.generate(ids, **GREEDY)
+
+    options = {"prompt_lookup_num_tokens": 3}
+    if way == "assistant":
+        options = {"assistant_model": load_model(tmp_path, quantize="q4_0")}
+        options["assistant_model"].generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0.0)
+    fed = []
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].shape[1]))
+    monkeypatch.delattr(execute, "_run_operators")  # Every layer must run natively.
+    result = model.generate(ids, **options, **GREEDY)
+
+    assert sum(fed) >= expected.sequences.shape[1]  # so some drafts were rejected
+    assert way == "lookup" or len(fed) < GREEDY["max_new_tokens"]  # and some accepted
+    assert torch.equal(result.sequences, expected.sequences)
+    torch.testing.assert_close(torch.cat(result.logits), torch.cat(expected.logits), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,69 @@
+"""Models that are not Llama's kin, against their own float code over the same rounded weights."""
+
+import copy
+
+import gguf
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from gllm_ext import QuantizedTensor, quantize_model
+from support.pretrained import float_model, logits, run_example
+from support.tiny_models import token_ids
+
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+def rounded(matrix):
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(matrix.detach().contiguous().numpy(), Q8_0), Q8_0))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "vit"])
+@pytest.mark.filterwarnings("error", "ignore:left unquantized.*relative_attention_bias")
+def test_quantize_model(name):
+    expected = float_model(name)
+    model = quantize_model(copy.deepcopy(expected), "q8_0", precision="exact")
+    for key, weight in expected.named_parameters():
+        if weight.dim() == 2 and "relative_attention_bias" not in key:
+            assert isinstance(model.get_parameter(key), QuantizedTensor)
+            is_transposed = isinstance(expected.get_submodule(key.removesuffix(".weight")), Conv1D)
+            weight.data = rounded(weight.T).T if is_transposed else rounded(weight)
+
+    assert len(list(model.parameters())) == len(list(expected.parameters()))
+    torch.testing.assert_close(logits(model), logits(expected), rtol=1e-4, atol=1e-4)
+    if name != "vit":
+        assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        ids, options = token_ids(length=6), {"max_new_tokens": 5, "pad_token_id": 0}
+        assert torch.equal(model.generate(ids, **options), expected.generate(ids, **options))
+
+
+def test_a_weight_that_is_read_both_ways_round_stays():
+    layers = torch.nn.Sequential(Conv1D(32, 32), torch.nn.Linear(32, 32))
+    layers[1].weight = layers[0].weight
+    with pytest.warns(UserWarning, match="left unquantized"):
+        quantize_model(layers, "q8_0")
+    assert not isinstance(layers[0].weight, QuantizedTensor)
+
+
+def test_the_example_of_three_models(monkeypatch, capsys):
+    run_example("other_models", monkeypatch)
+    moves = [float(line.split()[-1].rstrip("%")) for line in capsys.readouterr().out.splitlines()]
+    assert len(moves) == 3
+    assert all(0 < move < 5 for move in moves)
+
+
+def test_a_gguf_file_in_a_diffusers_transformer(monkeypatch, tmp_path):
+    example = run_example("diffusers_gguf", monkeypatch)
+    model, expected = example["model"], example["original"]
+    for name, weight in expected.named_parameters():
+        assert isinstance(model.get_parameter(name), QuantizedTensor) == (weight.dim() == 2)
+        weight.data = rounded(weight) if weight.dim() == 2 else weight.half().float()
+    result = expected(*example["inputs"]).sample
+    # Activations are rounded to int8, which costs a product about 0.5%.
+    assert (example["result"] - result).norm() < 0.02 * result.norm()
+
+    quantize_model(expected, "q8_0", precision="exact")
+    torch.testing.assert_close(expected(*example["inputs"]).sample, result, rtol=1e-4, atol=1e-4)
+    with pytest.raises(NotImplementedError, match="cannot write packed weights"):
+        expected.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
