@@ -151,5 +151,7 @@ def run_block(
     softcap: float,
     out: Tensor,
     threads: int,
+    drafts: int = 0,
+    draft_window: int = 0,
     /,
 ) -> None: ...

@@ -89,7 +89,7 @@ Heads view_table(const Strided& table, const Attention& call, int64_t rotary_dim
 void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layers& gate_up, const Layer& down,
                const std::array<NormLayer, 6>& norms, float weight_offset, Name activation, py::handle cos,
                py::handle sin, py::handle keys, py::handle values, py::handle mask, float scale, float softcap,
-               py::handle out, int threads) {
+               py::handle out, int threads, int64_t drafts, int64_t draft_window) {
   const Strided input(x, "x", 3);
   const Strided key_view(keys, "keys", 4);
   const Strided value_view(values, "values", 4);
@@ -140,6 +140,9 @@ void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layer
   block.before_mlp = view_normalizer(norms[4], hidden);
   block.after_mlp = view_normalizer(norms[5], hidden);
   block.weight_offset = weight_offset;
+  if (drafts < 0 || draft_window < 0) throw py::value_error("drafts and draft_window must not be negative");
+  block.drafts = drafts;
+  block.draft_window = draft_window;
   block.activation = find_activation(activation);
   const Strided cos_view(cos, "cos", 3);
   block.rotary_dim = cos_view.size(2);
@@ -158,7 +161,10 @@ void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layer
 
 void define_block(py::module_& module) {
   module.attr("TILE_ROWS") = cpu::kTileRows;
-  module.def("run_block", run_block);
+  using namespace py::literals;
+  module.def("run_block", run_block, "x"_a, "qkv"_a, "output"_a, "gate_up"_a, "down"_a, "norms"_a, "weight_offset"_a,
+             "activation"_a, "cos"_a, "sin"_a, "keys"_a, "values"_a, "mask"_a, "scale"_a, "softcap"_a, "out"_a,
+             "threads"_a, "drafts"_a = 0, "draft_window"_a = 0);
 }
 
 }  // namespace gllm::bindings

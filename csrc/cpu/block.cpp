@@ -19,6 +19,27 @@ Heads from(Heads heads, int64_t batch, int64_t token) {
   return heads;
 }
 
+Mask from(Mask mask, int64_t query, int64_t key) {
+  if (mask.data == nullptr) return mask;
+  const int size = mask.type == Real::none ? 1 : size_of(mask.type);
+  mask.data = static_cast<const uint8_t*>(mask.data) + (query * mask.query_stride + key * mask.key_stride) * size;
+  return mask;
+}
+
+// Some of the queries, with the keys that end at the last of them: all those, or a window.
+Attention part_of(Attention call, int64_t first_query, int64_t queries, int64_t window) {
+  const int64_t end_key = call.keys - call.queries + first_query + queries;
+  const int64_t first_key = window > 0 ? std::max<int64_t>(end_key - window, 0) : 0;
+  call.q = from(call.q, 0, first_query);
+  call.out = from(call.out, 0, first_query);
+  call.k = from(call.k, 0, first_key);
+  call.v = from(call.v, 0, first_key);
+  call.mask = from(call.mask, first_query, first_key);
+  call.queries = queries;
+  call.keys = end_key - first_key;
+  return call;
+}
+
 class Step {
  public:
   Step(const Isa& isa, const Block& block, int threads)
@@ -120,7 +141,11 @@ class Step {
     call.q = heads_of(q, call.heads);
     call.out = heads_of(attended, call.heads);
     rotate(call.q, call.q, call.heads, block_.rotary_dim);
-    attention(isa_, call, threads_);
+    const int64_t together = call.queries - std::min(block_.drafts, call.queries);
+    attention(isa_, part_of(call, 0, together, 0), threads_);
+    for (int64_t query = together; query < call.queries; ++query) {
+      attention(isa_, part_of(call, query, 1, block_.draft_window), threads_);
+    }
     linear(isa_, product(block_.output, attended, branch_), threads_);
   }
 
@@ -168,10 +193,7 @@ void run_block(const Isa& isa, const Block& block, int threads) {
   last.cos = from(block.cos, 0, skipped);
   last.sin = from(block.sin, 0, skipped);
   last.attention.queries = block.kept;
-  if (Mask& mask = last.attention.mask; mask.data != nullptr) {
-    const int size = mask.type == Real::none ? 1 : size_of(mask.type);
-    mask.data = static_cast<const uint8_t*>(mask.data) + skipped * mask.query_stride * size;
-  }
+  last.attention.mask = from(block.attention.mask, skipped, 0);
   Step(isa, last, threads).run();
 }
 

@@ -35,6 +35,10 @@ struct Block {
   Heads cos, sin;  // of each token, as [batch][1][queries][rotary_dim / 2]
   int64_t rotary_dim;
   Attention attention;  // without q and out. The last `queries` keys and values are for this call to write.
+  // So many last tokens attend one at a time, over at most `draft_window` keys unless that is 0. That gives them the
+  // bits that they would get in decoding, since the order of attention's sums depends on its sizes.
+  int64_t drafts;
+  int64_t draft_window;
 };
 
 // All that lies between x and out is in f32, but for the keys and values.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from gllm_ext import GllmConfig, load_model
+from gllm_ext import GllmConfig, _native, load_model
 from gllm_ext._models.decoder import execute
 from support.pretrained import float_model
 from support.tiny_models import token_ids
@@ -33,4 +33,13 @@ def test_drafts_give_the_tokens_of_greedy_decoding(name, precision, way, tmp_pat
     assert sum(fed) >= expected.sequences.shape[1]  # so some drafts were rejected
     assert way == "lookup" or len(fed) < GREEDY["max_new_tokens"]  # and some accepted
     assert torch.equal(result.sequences, expected.sequences)
-    torch.testing.assert_close(torch.cat(result.logits), torch.cat(expected.logits), rtol=1e-4, atol=1e-4)
+    # Rounding activations magnifies a difference in the last bit, until a real model picks another token.
+    assert torch.equal(torch.cat(result.logits), torch.cat(expected.logits))
+
+
+@pytest.mark.parametrize("extra", [(-1, 0), (1, -1)])
+def test_the_native_call_checks_its_drafts(extra, tmp_path, monkeypatch):
+    float_model("llama3").save_pretrained(tmp_path)
+    monkeypatch.setattr(_native, "run_block", lambda *arguments, run=_native.run_block: run(*arguments, *extra))
+    with pytest.raises(ValueError, match="must not be negative"):
+        load_model(tmp_path, quantize="q8_0")(token_ids(length=4))

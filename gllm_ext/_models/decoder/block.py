@@ -45,6 +45,7 @@ class Inputs(NamedTuple):
     sin: Tensor
     mask: Tensor | None  # [batch, 1, queries, keys]; without one, attention is causal
     cache: Any
+    drafts: int = 0  # last tokens that are being checked against greedy decoding, and so should get its bits
 
 
 def parts_of(layer: Module) -> Parts:

@@ -52,7 +52,10 @@ def run(block: Block, parts: Parts, x: Tensor, inputs: Inputs, backlog: Backlog,
     if is_native and (layers := _packed_layers(block, parts)) is not None:
         x = x.contiguous()
         out = x.new_empty(len(x), kept_tokens, x.shape[2]) if 0 < kept_tokens < x.shape[1] else torch.empty_like(x)
-        backlog.calls.append(_native_call(block, parts, layers, x, inputs, room, attention["scaling"], softcap, out))
+        call = _native_call(block, parts, layers, x, inputs, room, attention["scaling"], softcap, out)
+        if inputs.drafts and room is not None:
+            call += inputs.drafts, getattr(layer, "sliding_window", 0)
+        backlog.calls.append(call)
     else:
         backlog.clear()
         out = _run_operators(block, parts, x, inputs, room, attention["scaling"], softcap)

@@ -24,6 +24,7 @@ _KNOWN = {
 }
 _WALK = "gllm_walk"  # an argument of our own, which a model hands down to its layers
 _MAX_DEFERRED_TOKENS = 16  # All the layers' results are held at once.
+_MAX_DRAFTS = 64  # More tokens with logits are a text that is being scored, for which speed matters more.
 _first_forwards: dict[type[Module], Any] = {}  # as they were at loading, before anybody patched the classes
 
 
@@ -34,6 +35,7 @@ class _Walk(NamedTuple):
     kept_tokens: int  # If not 0, only so many last tokens get logits.
     is_deferred: bool  # The backlog waits for the last layer.
     backlog: execute.Backlog
+    drafts: int = 0
 
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
@@ -65,7 +67,7 @@ class _FusedLayer(Module):
             if self._is_untouched(parts, kwargs):
                 walk = walk or _Walk(self, 0, False, execute.Backlog())
                 is_last, (cos, sin) = self is walk.last_layer, kwargs["position_embeddings"]
-                inputs = Inputs(cos, sin, kwargs.get("attention_mask"), _cache_in(kwargs))
+                inputs = Inputs(cos, sin, kwargs.get("attention_mask"), _cache_in(kwargs), walk.drafts)
                 out = execute.run(self._block, parts, hidden_states, inputs, walk.backlog, is_last * walk.kept_tokens)
                 if is_last or not walk.is_deferred:
                     walk.backlog.clear()
@@ -151,8 +153,18 @@ def _plan_walk(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not all(isinstance(layer, _FusedLayer) and _is_plain(layer) for layer in layers):
         return None
     kept = kwargs.get("logits_to_keep")
-    walk = _Walk(layers[-1], kept if type(kept) is int else 0, ids.numel() <= _MAX_DEFERRED_TOKENS, execute.Backlog())
+    kept = kept if type(kept) is int else 0
+    # Prompt lookup and assisted generation ask for the logits of the drafts, and of the token before them.
+    drafts = kept - 1 if 1 < kept <= _MAX_DRAFTS + 1 and _is_causal(config, kwargs) else 0
+    walk = _Walk(layers[-1], kept, ids.numel() <= _MAX_DEFERRED_TOKENS, execute.Backlog(), drafts)
     return args, kwargs | {_WALK: walk}
+
+
+def _is_causal(config: Any, kwargs: dict[str, Any]) -> bool:
+    """A mask that the caller has built may let a token see later ones."""
+    mask = kwargs.get("attention_mask")
+    is_padding = mask is None or (type(mask) is Tensor and mask.dim() == 2)
+    return is_padding and getattr(config, "is_causal", True)
 
 
 def _is_plain(module: Module) -> bool:
