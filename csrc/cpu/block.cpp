@@ -142,7 +142,10 @@ class Step {
     call.out = heads_of(attended, call.heads);
     rotate(call.q, call.q, call.heads, block_.rotary_dim);
     const int64_t together = call.queries - std::min(block_.drafts, call.queries);
-    attention(isa_, part_of(call, 0, together, 0), threads_);
+    Attention others = part_of(call, 0, together, 0);
+    // Under a mask of finite floats, padding attends to all keys alike. For other tokens the drafts' keys add zeros.
+    if (!call.is_causal) others.keys = call.keys;
+    attention(isa_, others, threads_);
     for (int64_t query = together; query < call.queries; ++query) {
       attention(isa_, part_of(call, query, 1, block_.draft_window), threads_);
     }
