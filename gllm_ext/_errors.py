@@ -1,5 +1,9 @@
 """A wrong argument is a ValueError or a TypeError. Everything else that gllm_ext raises is here."""
 
+from gllm_ext._text import inert
+
+_MESSAGE_END = 1000  # characters that are kept at each end
+
 
 class Error(Exception):
     """The base of gllm_ext's own errors."""
@@ -7,6 +11,12 @@ class Error(Exception):
 
 class FormatError(Error):
     """A file is damaged, or holds something that is not supported."""
+
+    def __init__(self, message: str = "") -> None:
+        # Messages quote the file, and end up on terminals.
+        if len(message) > 3 * _MESSAGE_END:
+            message = f"{message[:_MESSAGE_END]} ... {message[-_MESSAGE_END:]}"
+        super().__init__(inert(message).replace("\n", r"\n"))
 
 
 class DeviceNotFoundError(Error):

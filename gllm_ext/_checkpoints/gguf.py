@@ -68,7 +68,7 @@ def index_gguf(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
             if stored.setdefault(tensor.name, tensor) is not tensor:
                 raise FormatError(f"{tensor.path}: tensor {tensor.name!r} appears twice")
     if len(headers) > 1 and (declared := metadata.get("split.tensors.count", len(stored))) != len(stored):
-        raise FormatError(f"{path}: the shards hold {len(stored)} tensors, but the first declares {declared!r}")
+        raise FormatError(f"{path}: the shards hold {len(stored)} tensors, but the first declares {declared!r:.60}")
     return metadata, stored
 
 
@@ -88,7 +88,7 @@ def _read_shards(path: Path) -> list[Header]:
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if len(paths) != count:
         raise FormatError(
-            f"{path} is one of {count!r} shards, but the others cannot be found: "
+            f"{path} is one of {count!r:.60} shards, but the others cannot be found: "
             "its name must end in its number and their count, as in 'model-00001-of-00003.gguf'"
         )
 

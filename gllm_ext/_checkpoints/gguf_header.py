@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from gllm_ext._checkpoints import limits
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
 from gllm_ext._errors import FormatError
 from gllm_ext._formats import format_info, formats
@@ -22,15 +23,6 @@ _STRING, _ARRAY = 8, 9
 # ggml's tensor types that hold no weights, and so are not among `formats()`.
 _OTHER_TENSOR_TYPES = {24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64"}
 
-# Far above any real model, so that a damaged count fails at once instead of filling the memory.
-_MAX_KEYS = 1 << 16
-_MAX_TENSORS = 1 << 20
-_MAX_ARRAY_LENGTH = 1 << 24
-_MAX_STRING_BYTES = 1 << 26
-_MAX_NESTING = 8
-_MAX_DIMENSIONS = 4
-_MAX_EXTENT = 1 << 40
-
 
 @dataclass(frozen=True)
 class Header:
@@ -40,6 +32,8 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Parses the header and checks that every tensor lies within the file. No tensor is read."""
+    if path.exists() and not path.is_file():  # Opening a pipe would wait for a writer.
+        raise FormatError(f"{path} is not a regular file")
     with path.open("rb") as file:
         return _Parser(file, path).header()
 
@@ -50,14 +44,15 @@ class _Parser:
         self._path = path
         self._file_size = os.fstat(file.fileno()).st_size
         self._place = "the header"  # What is being read, for error messages.
+        self._bytes_read = self._elements_read = 0
         self._tensor_types = {
             info.ggml_type: info.name for info in formats().values() if info.ggml_type is not None
         } | _OTHER_TENSOR_TYPES
 
     def header(self) -> Header:
         self._check_signature()
-        tensor_count = self._count(_U64, _MAX_TENSORS, "tensors")
-        key_count = self._count(_U64, _MAX_KEYS, "metadata keys")
+        tensor_count = self._count(_U64, limits.MAX_TENSORS, "tensors")
+        key_count = self._count(_U64, limits.MAX_KEYS, "metadata keys")
         metadata = self._metadata(key_count)
         tensors = [self._tensor() for _ in range(tensor_count)]
         return Header(metadata, self._locate(tensors, metadata.get("general.alignment", _DEFAULT_ALIGNMENT)))
@@ -75,7 +70,7 @@ class _Parser:
         metadata: dict[str, Any] = {}
         for _ in range(count):
             self._place = "the metadata"
-            key = self._string()
+            key = self._string(limits.MAX_NAME_LENGTH)
             self._place = f"metadata key {key!r}"
             if key in metadata:
                 raise self._error(f"{self._place} appears twice")
@@ -89,25 +84,35 @@ class _Parser:
             return [self._string() for _ in range(count)]
         if value_type != _ARRAY:
             raise self._error(f"{self._place} has the unknown value type {value_type}")
-        if depth == _MAX_NESTING:
-            raise self._error(f"{self._place} nests arrays more than {_MAX_NESTING} deep")
-        return [
-            self._values(self._unsigned(_U32), self._count(_U64, _MAX_ARRAY_LENGTH, "elements"), depth + 1)
-            for _ in range(count)
-        ]
+        if depth == limits.MAX_GGUF_NESTING:
+            raise self._error(f"{self._place} nests arrays more than {limits.MAX_GGUF_NESTING} deep")
+        return [self._values(self._unsigned(_U32), self._array_length(), depth + 1) for _ in range(count)]
+
+    def _array_length(self) -> int:
+        length = self._count(_U64, limits.MAX_VALUES, "elements")
+        self._elements_read += length
+        if self._elements_read > limits.MAX_VALUES:
+            raise self._error(f"with {self._place}, the arrays have more than {limits.MAX_VALUES} elements in all")
+        return length
 
     def _tensor(self) -> StoredTensor:
         self._place = "the table of tensors"
-        name = self._string()
+        name = self._string(limits.MAX_NAME_LENGTH)
         self._place = f"tensor {name!r}"
-        dimensions = self._count(_U32, _MAX_DIMENSIONS, "dimensions")
-        extents = [self._count(_U64, _MAX_EXTENT, "elements in a dimension") for _ in range(dimensions)]
+        dimensions = self._count(_U32, limits.MAX_GGUF_DIMENSIONS, "dimensions")
+        extents = [self._count(_U64, limits.MAX_ELEMENTS, "elements in a dimension") for _ in range(dimensions)]
         type_id, offset = self._unsigned(_U32), self._unsigned(_U64)
 
+        if not limits.is_shape(extents):
+            raise self._error(
+                f"{self._place} claims the shape {extents[::-1]}; the limit is {limits.MAX_ELEMENTS} elements"
+            )
         if (type_name := self._tensor_types.get(type_id)) is None:
             raise self._error(f"{self._place} has the unknown ggml type {type_id}")
         if type_name not in TORCH_DTYPES:
             columns, block_size = extents[0] if extents else 1, format_info(type_name).block_size
+            if 0 in extents:
+                raise self._error(f"{self._place} is quantized, but has no elements")
             if columns % block_size:
                 raise self._error(f"{self._place} has rows of {columns}, but {type_name} has blocks of {block_size}")
         # ggml lists the innermost dimension first.
@@ -116,7 +121,7 @@ class _Parser:
     def _locate(self, tensors: list[StoredTensor], alignment: object) -> list[StoredTensor]:
         """Turns offsets into the data section, which starts at the next aligned byte, into offsets into the file."""
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
-            raise self._error(f"the alignment, {alignment!r}, is not a power of two")
+            raise self._error(f"the alignment, {alignment!r:.60}, is not a power of two")
         data_start = -(-self._file.tell() // alignment) * alignment
 
         end = 0
@@ -133,9 +138,9 @@ class _Parser:
                 )
         return [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
 
-    def _string(self) -> str:
+    def _string(self, limit: int = limits.MAX_STRING_BYTES) -> str:
         # Some vocabularies hold pieces of characters. Escaping them keeps the tokens distinct.
-        return self._bytes(self._count(_U64, _MAX_STRING_BYTES, "bytes of text")).decode(errors="backslashreplace")
+        return self._bytes(self._count(_U64, limit, "bytes of text")).decode(errors="backslashreplace")
 
     def _count(self, size: int, limit: int, unit: str) -> int:
         if (count := self._unsigned(size)) > limit:
@@ -146,6 +151,9 @@ class _Parser:
         return int.from_bytes(self._bytes(size), "little")
 
     def _bytes(self, count: int) -> bytes:
+        self._bytes_read += count
+        if self._bytes_read > limits.MAX_HEADER_BYTES:
+            raise self._error(f"with {self._place}, the header has more than {limits.MAX_HEADER_BYTES} bytes")
         data = self._file.read(count)
         if len(data) < count:
             raise FormatError(f"{self._path} is truncated: it ends inside {self._place}")

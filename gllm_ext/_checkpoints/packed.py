@@ -1,6 +1,7 @@
 """Packed weights in safetensors files. docs/saving.md describes the layout."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -8,13 +9,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from gllm_ext._checkpoints.safetensors import (
-    INDEX_FILE,
-    SINGLE_FILE,
-    index_safetensors,
-    parse_json_object,
-    safetensors_metadata,
-)
+from gllm_ext._checkpoints.json_files import parse_json_object
+from gllm_ext._checkpoints.limits import is_shape
+from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, index_safetensors, safetensors_metadata
 from gllm_ext._checkpoints.stored import Stored, StoredParts
 from gllm_ext._errors import FormatError
 from gllm_ext._formats import SPARSE_LAYOUTS, formats
@@ -49,16 +46,19 @@ def index_packed(folder: Path) -> dict[str, Stored]:
 def _gather(folder: Path, name: str, description: object, tensors: dict[str, Stored]) -> StoredParts:
     """Takes the weight's parts out of `tensors`."""
     match description:
-        case {"format": str(format), "shape": [_, _, *_] as shape, "parts": [_, *_] as parts} if all(
-            type(size) is int and size >= 0 for size in shape
-        ):
+        case {"format": str(format), "shape": [_, _, *_] as shape, "parts": [_, *_] as parts} if is_shape(shape):
             if format not in formats() and format not in SPARSE_LAYOUTS:
                 raise FormatError(f"{folder}: weight {name!r} has the unknown format {format!r}")
             try:
                 found = {str(part): tensors.pop(f"{name}.{part}") for part in parts}
             except KeyError as error:
                 raise FormatError(f"{folder}: tensor {error} is missing") from None
-            return StoredParts(name, format, tuple(shape), found)
+            if any(isinstance(part, StoredParts) for part in found.values()):
+                raise FormatError(f"{folder}: weight {name!r} has another packed weight for a part")
+            weight = StoredParts(name, format, tuple(shape), found)
+            if not 0 < math.prod(shape) <= 8 * weight.nbytes:  # No format takes less than a bit for a weight.
+                raise FormatError(f"{folder}: weight {name!r} cannot have the shape {shape} in {weight.nbytes} bytes")
+            return weight
     raise FormatError(f"{folder}: weight {name!r} has an invalid description: {description!r:.200}")
 
 

@@ -98,7 +98,7 @@ class _Layer:
         """Needed where the last group is short."""
         for height, width in self._scheme.group_shapes:
             if (-(-shape[0] // height), -(-shape[1] // width)) == grid:
-                return torch.tensor([height, width])
+                return torch.tensor([min(height, shape[0]), min(width, shape[1])])
         return None
 
     def _awq(self) -> StoredParts:

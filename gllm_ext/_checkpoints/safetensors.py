@@ -4,12 +4,12 @@ The `safetensors` package maps a whole file and leaves what was read resident, w
 quantizing a tensor at a time means to avoid. The header is only a length and some JSON, so it is parsed here.
 """
 
-import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
+from gllm_ext._checkpoints import limits
+from gllm_ext._checkpoints.json_files import parse_json_object, read_json_object
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
 from gllm_ext._errors import FormatError
 
@@ -17,7 +17,6 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 def index_safetensors(folder: Path) -> dict[str, StoredTensor]:
@@ -58,30 +57,20 @@ def _shards(folder: Path) -> list[Path]:
 
 def indexed_shards(index: Path) -> list[str]:
     """The file names that an index lists."""
-    weight_map = parse_json_object(index.read_bytes(), index).get("weight_map")
-    if not isinstance(weight_map, dict):
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise FormatError(f"{index} has no 'weight_map'")
     for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise FormatError(f"{index} lists {name!r}, which is not the name of a file beside it")
+        if not limits.is_file_name(name):
+            raise FormatError(f"{index} lists {name!r:.300}, which is not the name of a file beside it")
     return sorted(set(weight_map.values()))
-
-
-def parse_json_object(text: bytes, origin: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{origin} holds invalid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise FormatError(f"{origin} holds a JSON {type(content).__name__} where an object belongs")
-    return content
 
 
 def _read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     file_size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if length > _MAX_HEADER_BYTES:
+        if length > limits.MAX_HEADER_BYTES:
             raise FormatError(f"{path} is not a safetensors file: it claims a header of {length} bytes")
         if _LENGTH_BYTES + length > file_size:
             raise FormatError(f"{path} is truncated: it ends inside the header")
@@ -91,20 +80,25 @@ def _read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
         raise FormatError(f"{path}: its __metadata__ is not a table of strings")
 
     tensors = [_tensor(name, entry, path, _LENGTH_BYTES + length) for name, entry in header.items()]
-    for tensor in tensors:
-        if tensor.offset + tensor.nbytes > file_size:
+    end = 0
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset < end:  # By sharing bytes, a small file could fill any amount of memory.
+            raise FormatError(f"{path}: tensor {tensor.name!r} overlaps the tensor before it")
+        if (end := tensor.offset + tensor.nbytes) > file_size:
             raise FormatError(f"{path} is truncated: it ends before the end of tensor {tensor.name!r}")
     return tensors, metadata
 
 
 def _tensor(name: str, entry: object, path: Path, data_start: int) -> StoredTensor:
+    if len(name) > limits.MAX_NAME_LENGTH:
+        raise FormatError(f"{path}: a tensor's name has {len(name)} characters; the limit is {limits.MAX_NAME_LENGTH}")
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if all(
-            isinstance(number, int) and number >= 0 for number in (*shape, begin)
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if (
+            limits.is_shape(shape) and begin >= 0
         ):
             if dtype.lower() not in TORCH_DTYPES:
                 raise FormatError(f"{path}: tensor {name!r} has the unsupported type {dtype!r}")
             tensor = StoredTensor(name, dtype.lower(), tuple(shape), path, data_start + begin)
             if tensor.nbytes == end - begin:
                 return tensor
-    raise FormatError(f"{path}: tensor {name!r} has an invalid type, shape or place: {entry!r}")
+    raise FormatError(f"{path}: tensor {name!r} has an invalid type, shape or place: {entry!r:.200}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gllm_ext._checkpoints.safetensors import parse_json_object
+from gllm_ext._checkpoints.json_files import read_json_object
 from gllm_ext._errors import FormatError
 
 FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
@@ -47,10 +47,8 @@ class Scheme:
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
     """`config` is config.json, whose settings win over those of the other files."""
-    sources = [
-        (folder / name, parse_json_object((folder / name).read_bytes(), folder / name))
-        for name in FILES
-        if (folder / name).is_file()
+    sources: list[tuple[Path, Any]] = [
+        (folder / name, read_json_object(folder / name)) for name in FILES if (folder / name).is_file()
     ]
     text_config = config.get("text_config")
     for holder in (text_config if isinstance(text_config, dict) else {}, config):

@@ -101,7 +101,7 @@ class StoredParts:
     def read(self, staging: Staging | None = None) -> torch.Tensor:
         try:
             weight = QuantizedTensor.from_parts(self.type, self.shape, **self.read_parts())  # type: ignore[arg-type]
-        except (TypeError, ValueError, IndexError) as error:
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise FormatError(f"{self.path}: weight {self.name!r}: {error}") from error
         return weight if staging is None else weight.to(staging.device)
 
@@ -132,7 +132,7 @@ class StoredStack:
             names = [name for name, part in each[0].items() if part is not None]
             parts = {name: torch.stack([member[name] for member in each]) for name in names}
             weight = QuantizedTensor.from_parts(self.type, self.shape, **parts)  # type: ignore[arg-type]
-        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
             raise FormatError(f"{self.path}: cannot stack the matrices of {self.name!r}: {error}") from error
         return weight if staging is None else weight.to(staging.device)
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from gllm_ext._cli import check, generate, info, perplexity, quantize
-from gllm_ext._cli.terminal import printable
+from gllm_ext._cli.terminal import inert_logs, printable
 from gllm_ext._errors import Error
 
 __all__ = ["main"]
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), inert_logs():
             warnings.showwarning = lambda message, *_: _report("warning", message)
             _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gllm_ext._cli.options import add_model_arguments, load, positive_int
-from gllm_ext._errors import FormatError
+from gllm_ext._cli.chat import as_chat
+from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int
 from gllm_ext._models import load_tokenizer
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
     prompt = torch.tensor([_encode(tokenizer, arguments.prompt, raw=arguments.raw)])
     model = load(arguments)
+    check_tokens(model, prompt)
 
     context = model.config.max_position_embeddings
     if (room := context - prompt.numel()) <= 0:
@@ -42,10 +43,14 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         torch.manual_seed(arguments.seed)
 
+    from transformers import GenerationConfig
+
     from gllm_ext._cli.streamer import TimedStreamer
 
     streamer = TimedStreamer(tokenizer)
-    model.generation_config.update(**decoding, max_length=None, max_new_tokens=min(arguments.max_new_tokens, room))
+    # Of the checkpoint's preferences only its special tokens count, so that the command line decides all else.
+    ids = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    model.generation_config = GenerationConfig(**ids, **decoding, max_new_tokens=min(arguments.max_new_tokens, room))
     prompt = prompt.to(model.device)
     with torch.inference_mode():
         model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=streamer)  # type: ignore[operator]
@@ -53,16 +58,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _decoding(temperature: float | None, top_p: float | None) -> dict[str, Any]:
-    """Sets all that checkpoints usually have a preference for, so that only the command line decides."""
     if temperature is not None and not 0 <= temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, not {temperature}")
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"--top-p must be above 0 and at most 1, not {top_p}")
-    greedy = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "repetition_penalty": None}
     # Logits over a tiny temperature overflow, and its limit is greedy anyway.
     if (temperature is None and top_p is None) or (temperature is not None and temperature < 1e-6):
-        return greedy
-    return greedy | {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
+        return {"do_sample": False}
+    return {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str, *, raw: bool) -> list[int]:
@@ -74,15 +77,7 @@ def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str, *, raw: bool) -> li
     if raw or not tokenizer.chat_template:
         ids = tokenizer.encode(prompt)
     else:
-        ids = tokenizer.encode(_as_chat(tokenizer, prompt), add_special_tokens=False)  # Templates write their own BOS.
+        ids = tokenizer.encode(as_chat(tokenizer, prompt), add_special_tokens=False)  # Templates write their own BOS.
     if not ids:
         raise ValueError("the prompt is empty")
     return list(ids)
-
-
-def _as_chat(tokenizer: PreTrainedTokenizerBase, prompt: str) -> str:
-    messages = [{"role": "user", "content": prompt}]
-    try:
-        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-    except Exception as error:  # A template is a program, which transformers runs in a sandbox: it can raise anything.
-        raise FormatError(f"the model's chat template failed ({error}); --raw does without it") from error

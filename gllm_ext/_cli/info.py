@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 import torch
 
 from gllm_ext._checkpoints.gguf import index_gguf
-from gllm_ext._checkpoints.safetensors import index_safetensors, parse_json_object
+from gllm_ext._checkpoints.json_files import read_json_object
+from gllm_ext._checkpoints.safetensors import index_safetensors
 from gllm_ext._checkpoints.stored import StoredTensor
 from gllm_ext._cli.options import GGUF_FILE_HELP, SOURCE_HELP
 from gllm_ext._cli.terminal import printable
@@ -110,8 +111,7 @@ def _memory(device: DeviceInfo) -> str:
 def _describe_checkpoint(source: str, gguf_file: str | None) -> None:
     path = locate(source, gguf_file)
     if path.is_dir():
-        config = path / "config.json"
-        metadata, tensors = parse_json_object(config.read_bytes(), config), index_safetensors(path)
+        metadata, tensors = read_json_object(path / "config.json"), index_safetensors(path)
     else:
         metadata, tensors = index_gguf(path)
     _print_section("Metadata", {key: _abridge(value) for key, value in metadata.items()})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from gllm_ext._errors import FormatError
 from gllm_ext._models import load_model
 from gllm_ext._options import PRECISIONS
 
@@ -53,3 +54,8 @@ def load(arguments: argparse.Namespace) -> PreTrainedModel:
     size = sum(parameter.nbytes for parameter in model.parameters())
     print(f"Loaded {size / 1e9:.2f} GB of weights in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     return model
+
+
+def check_tokens(model: PreTrainedModel, ids: torch.Tensor) -> None:
+    if (highest := int(ids.max())) >= (count := model.config.vocab_size):
+        raise FormatError(f"the tokenizer does not fit the model: it gave token {highest}, but the model has {count}")

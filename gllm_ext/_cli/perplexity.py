@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 
-from gllm_ext._cli.options import add_model_arguments, load, positive_int
+from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int
 from gllm_ext._models import load_tokenizer
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
     chunks = _cut(tokenizer, text, arguments.context)[: arguments.chunks]
     model = load(arguments)
+    check_tokens(model, chunks)
     count, length = chunks.shape
     if length > (context := model.config.max_position_embeddings):
         raise ValueError(f"chunks of {length} tokens exceed the model's context of {context}: lower --context")
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_bytes().decode()
+        return path.read_bytes().decode("utf-8-sig")  # A byte-order mark is no part of the text.
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from error
 

@@ -1,14 +1,32 @@
-"""Keeps what comes from a file from acting on the terminal."""
+"""Makes the command's output safe to print."""
 
-import re
-from typing import TextIO
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
 
-# Control characters but tab and newline, and the overrides that reorder text on the screen.
-_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from gllm_ext._text import inert
 
 
 def printable(text: str, stream: TextIO) -> str:
     """`text`, with an escape such as `\\x1b` for whatever is a command or is beyond the stream's encoding."""
-    text = _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     encoding = stream.encoding or "utf-8"
-    return text.encode(encoding, errors="backslashreplace").decode(encoding)
+    return inert(text).encode(encoding, errors="backslashreplace").decode(encoding)
+
+
+@contextmanager
+def inert_logs() -> Iterator[None]:
+    """transformers quotes a checkpoint's settings in its warnings, and has a handler of its own."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_inert_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        message = record.getMessage
+        record.getMessage = lambda: inert(message())  # type: ignore[method-assign]
+        return record
+
+    logging.setLogRecordFactory(make_inert_record)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make_record)

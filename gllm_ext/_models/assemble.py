@@ -71,7 +71,8 @@ def empty_model(config: PreTrainedConfig, path: Path, device: torch.device, dtyp
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
-            model._init_weights(module)  # As `from_pretrained` does, for rotary frequencies and embedding scales.
+            with blame_file(path, "configuration"):
+                model._init_weights(module)  # As `from_pretrained` does, for rotary frequencies and embedding scales.
     return model
 
 

@@ -25,10 +25,12 @@ class Blueprint:
 
 @contextmanager
 def blame_file(path: Path, part: str) -> Iterator[None]:
-    """Reports that transformers or tokenizers refused what a file holds. They raise anything up to `Exception`."""
+    """Reports that transformers or tokenizers refused what a file holds. They raise anything, even Rust's panics."""
     try:
         yield
     except (Error, ImportError, MemoryError):
         raise
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # It cannot be imported.
+            raise
         raise FormatError(f"{path}: cannot use its {part}: {' '.join(str(error).split())}") from error

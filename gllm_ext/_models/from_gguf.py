@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from gllm_ext._checkpoints.gguf import index_gguf
 from gllm_ext._checkpoints.staging import Staging
@@ -16,6 +16,7 @@ from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.experts import stack_gguf
 from gllm_ext._models.metadata import Metadata
 from gllm_ext._models.rope import FACTOR_TENSORS, rope_parameters
+from gllm_ext._models.settings import check_size, model_config
 from gllm_ext._models.vocabulary import Vocabulary
 from gllm_ext._parts.floats import split_nvfp4
 from gllm_ext._tensor import QuantizedTensor
@@ -29,8 +30,7 @@ def gguf_blueprint(path: Path) -> Blueprint:
 
     settings = _shared_settings(metadata, tensors, architecture)
     settings |= architecture.own_settings(metadata, settings)
-    with blame_file(path, "configuration"):
-        config = AutoConfig.for_model(architecture.model_type, **settings, **token_ids)
+    config = model_config(path, {"model_type": architecture.model_type, **settings, **token_ids})
 
     weights = {
         name: tensor
@@ -72,6 +72,8 @@ def _shared_settings(metadata: Metadata, tensors: Mapping[str, StoredTensor], ar
     layers = metadata.size("{arch}.block_count")
     if layers > len(tensors):  # Before anything is made per layer: billions would never end.
         raise metadata.error(f"it declares {layers} layers, but holds {len(tensors)} tensors")
+    check_size(metadata.path, "num_hidden_layers", layers)
+    check_size(metadata.path, "head_dim", head_dim)
 
     rotated = metadata.size("{arch}.rope.dimension_count", head_dim)
     if rotated % 2:

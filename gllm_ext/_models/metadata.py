@@ -1,5 +1,6 @@
 """Checked access to a GGUF file's metadata."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,8 +26,10 @@ class Metadata:
             return default
         if kind is float and isinstance(value, int):
             value = float(value)
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
             raise self._wrong_type(key, kind.__name__)
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.error(f"metadata key {self._expand(key)!r} is {value}")
         return value
 
     def require(self, key: str, kind: type[T]) -> T:

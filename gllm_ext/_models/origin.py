@@ -13,14 +13,9 @@ from gllm_ext._checkpoints.gguf_writer import Entries, entries_of, untyped
 from gllm_ext._checkpoints.stored import StoredStack, StoredTensor
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.metadata import Metadata
-from gllm_ext._models.tokenizer import VOCABULARY_FILES, folder_tokenizer, tokenizer_of
+from gllm_ext._models.tokenizer import folder_tokenizer, tokenizer_of
+from gllm_ext._models.tokenizer_files import VOCABULARY_FILES, tokenizer_paths
 
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
-)
-TEMPLATES_FOLDER = "additional_chat_templates"
 _ATTRIBUTE = "_gllm_origin"
 
 
@@ -94,7 +89,4 @@ def origin_of(model: PreTrainedModel) -> Origin:
 def _folder_origin(folder: Path) -> Origin:
     if not any((folder / name).is_file() for name in VOCABULARY_FILES):
         return Origin(folder)
-    # The configuration too, since it may be all that names the tokenizer's class.
-    paths = [folder / name for name in (*TOKENIZER_FILES, "config.json")]
-    paths += folder.glob(f"{TEMPLATES_FOLDER}/*.jinja")
-    return Origin(folder, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()})
+    return Origin(folder, {path.relative_to(folder).as_posix(): path.read_bytes() for path in tokenizer_paths(folder)})

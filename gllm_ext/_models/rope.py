@@ -18,6 +18,8 @@ _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positi
 
 def rope_parameters(metadata: Metadata, tensors: Mapping[str, StoredTensor], dimensions: int, context: int) -> Settings:
     theta = metadata.get("{arch}.rope.freq_base", float, 10_000.0)
+    if theta <= 0:
+        raise metadata.error(f"RoPE's base must be positive, not {theta}")
     original_context = metadata.size("{arch}.rope.scaling.original_context_length", context)
     attention_factor = metadata.get("{arch}.rope.scaling.attn_factor", float, 1.0)
     # Early files have only `scale_linear`. Zero stands for no scaling.
@@ -30,7 +32,10 @@ def rope_parameters(metadata: Metadata, tensors: Mapping[str, StoredTensor], dim
             raise metadata.error(f"tensor {name!r} is missing")
         if tensors[name].shape != (dimensions // 2,):
             raise metadata.error(f"tensor {name!r} has shape {list(tensors[name].shape)}, not [{dimensions // 2}]")
-        return tensors[name].read().double().tolist()
+        values: list[float] = tensors[name].read().double().tolist()
+        if not all(0 < value < math.inf for value in values):
+            raise metadata.error(f"tensor {name!r} must hold positive, finite numbers")
+        return values
 
     def longrope(short: list[float], long: list[float]) -> Settings:
         return {

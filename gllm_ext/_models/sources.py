@@ -11,6 +11,7 @@ from gllm_ext._checkpoints import schemes
 from gllm_ext._checkpoints.gguf import shard_names
 from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, entry_file, indexed_shards
 from gllm_ext._errors import FormatError
+from gllm_ext._text import inert
 
 # What describes a safetensors model and its tokenizer.
 _DESCRIPTIONS = (
@@ -75,14 +76,17 @@ def _is_description(name: str) -> bool:
 
 def _fetch_gguf(repository: _Repository, name: str | None) -> Path:
     models = sorted({shard_names(file)[0] for file in repository.files if file.endswith(".gguf")})
-    choices = ", ".join(models) or "none"
+    choices = inert(", ".join(models)) or "none"
     if name is None:
         if len(models) > 1:
             raise ValueError(f"{repository.name} holds several GGUF files; pick one with gguf_file: {choices}")
         name = next(file for file in repository.files if file.endswith(".gguf"))
     elif name not in repository.files:
         raise FileNotFoundError(f"{repository.name} has no file {name!r}; its GGUF files are: {choices}")
-    return repository.fetch(shard_names(name)) / name
+    path = repository.fetch(shard_names(name)) / name
+    if not path.is_file():
+        raise FormatError(f"{path} is not a regular file")
+    return path
 
 
 def _local_repository(folder: Path) -> _Repository:

@@ -4,6 +4,8 @@ transformers has a converter too, but it passes over things that change token id
 Unicode normalization, Llama 3's whole-word lookup, and whether a sentencepiece model starts with a space.
 """
 
+import math
+from itertools import islice
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -15,9 +17,10 @@ from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import blame_file
 from gllm_ext._models.metadata import Metadata
 from gllm_ext._models.splitting import SPLITTINGS, Splitting
+from gllm_ext._models.tokenizer_files import VOCABULARY_FILES, check_template_names, safe_arguments
 from gllm_ext._models.vocabulary import ADDED_TYPES, TokenType, Vocabulary
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+MAX_MERGES = 1 << 21
 SPACE = "\u2581"  # How sentencepiece writes one.
 _PHI3_KEEPS_SPACE_AFTER = {"<unk>", "<s>", "<|endoftext|>"}
 
@@ -28,7 +31,9 @@ def folder_tokenizer(folder: Path, blamed: Path | None = None) -> PreTrainedToke
     if not any((folder / name).is_file() for name in VOCABULARY_FILES):
         raise FormatError(f"{folder} holds no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
     with blame_file(blamed or folder, "tokenizer"):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, **safe_arguments(folder))
+    if isinstance(tokenizer.chat_template, dict):
+        check_template_names(blamed or folder, tokenizer.chat_template)
     return tokenizer
 
 
@@ -110,19 +115,24 @@ def _merges_by_score(metadata: Metadata, vocabulary: Vocabulary, ids: dict[str, 
     scores = metadata.array("tokenizer.ggml.scores", (float, int))
     if len(scores) != len(vocabulary.tokens):
         raise metadata.error(f"it has {len(vocabulary.tokens)} tokens, but {len(scores)} token scores")
+    if any(map(math.isnan, scores)):
+        raise metadata.error("a token's score is NaN")
     ranked = [(-scores[index], token) for token, index in ids.items() if vocabulary.types[index] == TokenType.NORMAL]
     # Converted without its sentencepiece model, a vocabulary has one score throughout, and only its order tells.
     if len({rank for rank, _ in ranked}) == 1:
         ranked = [(position, token) for position, (_, token) in enumerate(ranked)]
 
     # Scores tie in runs of spaces. There, the longer left part is the one that started further left.
-    splits = sorted(
-        (rank, -cut, cut - len(token), token[:cut], token[cut:])
+    found = (
+        (rank, -cut, cut - len(token), ids[token[:cut]], ids[token[cut:]])
         for rank, token in ranked
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     )
-    return [split[-2:] for split in splits]
+    # A few long tokens that contain each other make a great many merges.
+    if len(splits := list(islice(found, MAX_MERGES + 1))) > MAX_MERGES:
+        raise metadata.error(f"its tokens make more than {MAX_MERGES} merges")
+    return [(vocabulary.tokens[left], vocabulary.tokens[right]) for *_, left, right in sorted(splits)]
 
 
 def _ids(vocabulary: Vocabulary) -> dict[str, int]:
@@ -148,6 +158,7 @@ def _added_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[AddedToken
 def _chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
     default = metadata.get("tokenizer.chat_template", str, None)
     names = metadata.array("tokenizer.chat_templates", str)
+    check_template_names(metadata.path, names)
     named = {name: metadata.require(f"tokenizer.chat_template.{name}", str) for name in names}
     if not named:
         return default

@@ -3,6 +3,9 @@
 from enum import IntEnum
 
 from gllm_ext._models.metadata import Metadata
+from gllm_ext._models.settings import MAX_SIZES
+
+MAX_TOKEN_LENGTH = 1 << 10
 
 
 class TokenType(IntEnum):
@@ -35,6 +38,10 @@ class Vocabulary:
         self._metadata = metadata
         self.kind = metadata.get("tokenizer.ggml.model", str, "none")
         self.tokens = metadata.array("tokenizer.ggml.tokens", str)
+        if len(self.tokens) > MAX_SIZES["vocab_size"]:
+            raise metadata.error(f"it has {len(self.tokens)} tokens; the limit is {MAX_SIZES['vocab_size']}")
+        if (longest := max(map(len, self.tokens), default=0)) > MAX_TOKEN_LENGTH:
+            raise metadata.error(f"a token has {longest} characters; the limit is {MAX_TOKEN_LENGTH}")
         self.types = metadata.array("tokenizer.ggml.token_type", int) or [TokenType.NORMAL] * len(self.tokens)
         if len(self.types) != len(self.tokens):
             raise metadata.error(f"it has {len(self.tokens)} tokens, but {len(self.types)} token types")

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from gllm_ext._checkpoints import schemes
 from gllm_ext._checkpoints.atomic import replacing_files
+from gllm_ext._checkpoints.json_files import read_json_object
 from gllm_ext._checkpoints.packed import write_packed
-from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, parse_json_object
+from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
 from gllm_ext._errors import FormatError
 from gllm_ext._models.export.contents import Contents
-from gllm_ext._models.origin import TEMPLATES_FOLDER, TOKENIZER_FILES
+from gllm_ext._models.tokenizer_files import TEMPLATES_FOLDER, TOKENIZER_FILES
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
@@ -39,7 +40,7 @@ def save_safetensors(contents: Contents, folder: Path) -> None:
 def _check_config_is_a_models(path: Path) -> None:
     """The name is common enough for the file to be another program's."""
     try:
-        if not path.exists() or "model_type" in parse_json_object(path.read_bytes(), path):
+        if not path.exists() or "model_type" in read_json_object(path):
             return
     except FormatError:
         pass

@@ -1,0 +1,69 @@
+"""Checks a folder before transformers reads a tokenizer from it, and keeps transformers inside that folder."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from gllm_ext._checkpoints.json_files import check_small_file, read_json_object
+from gllm_ext._checkpoints.limits import is_file_name
+from gllm_ext._errors import FormatError
+from gllm_ext._models.architectures import MODEL_TYPES
+from gllm_ext._models.settings import MAX_SIZES
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+TEMPLATES_FOLDER = "additional_chat_templates"
+# Each of these settings would be opened as a path, or would name a file that is not checked here.
+_PATH_SETTINGS = ("vocab", "merges", "init_inputs", "fast_tokenizer_files")
+
+
+def tokenizer_paths(folder: Path) -> list[Path]:
+    """Those that exist. The configuration too, since it may be all that names the tokenizer's class."""
+    paths = [
+        *(folder / name for name in (*TOKENIZER_FILES, "config.json")),
+        *folder.glob(f"{TEMPLATES_FOLDER}/*.jinja"),
+    ]
+    paths = [path for path in paths if path.exists()]
+    for path in paths:
+        check_small_file(path)
+    return paths
+
+
+def safe_arguments(folder: Path) -> dict[str, Any]:
+    """For `AutoTokenizer.from_pretrained`."""
+    files = {path.name: read_json_object(path) for path in tokenizer_paths(folder) if path.suffix == ".json"}
+    vocabulary = files.get("tokenizer.json", {}).get("model", {}).get("vocab")
+    for name, ids in (("tokenizer.json", vocabulary), ("vocab.json", files.get("vocab.json"))):
+        # tokenizers walks through every id up to the highest whenever it is copied.
+        if isinstance(ids, dict) and (highest := max(ids.values(), default=0)) >= MAX_SIZES["vocab_size"]:
+            raise FormatError(f"{folder / name} has the token id {highest}; the limit is {MAX_SIZES['vocab_size']}")
+
+    arguments = {"trust_remote_code": False, "config": _stand_in(folder, files.get("config.json", {}))}
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        for key, value in files.get(name, {}).items():
+            if key in _PATH_SETTINGS and value:
+                raise FormatError(f"{folder / name}: {key} would name other files, which is not supported")
+            if key.endswith("_file"):  # Many hold a path on their author's machine.
+                arguments[key] = None
+    return arguments
+
+
+def check_template_names(path: Path, names: Iterable[object]) -> None:
+    """Saving a tokenizer makes a file of each."""
+    for name in names:
+        if not isinstance(name, str) or not is_file_name(f"{name}.jinja"):
+            raise FormatError(f"{path}: a chat template is called {name!r:.60}, which cannot be a file's name")
+
+
+def _stand_in(folder: Path, settings: dict[str, Any]) -> PreTrainedConfig:
+    """With only what picks the tokenizer's class. Given none, transformers would build all of config.json unchecked."""
+    names = {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
+    if (model_type := settings.get("model_type", "")) in MODEL_TYPES:
+        return AutoConfig.for_model(model_type, name_or_path=folder, **names)  # type: ignore[no-any-return]
+    return PreTrainedConfig.from_dict({"model_type": model_type, "name_or_path": folder, **names})
