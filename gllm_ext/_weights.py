@@ -23,6 +23,7 @@ def check_finite(name: str, weight: Tensor) -> None:
         return
     # bf16 has the range of f32 in half the memory, and the extremes need no mask as large as the weight.
     values = weight.dequantize(torch.bfloat16) if isinstance(weight, QuantizedTensor) else weight.detach()
+    values = values.float() if values.itemsize == 1 else values  # torch can do little with 8-bit floats.
     if not torch.stack(values.aminmax()).isfinite().all():
         where = ""
         if values.dim() > 1:

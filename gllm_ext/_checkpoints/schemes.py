@@ -71,7 +71,7 @@ def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
         # GPTQModel writes both names, and the older one is what every tool reads.
         own = {_SYNONYMS.get(key, key): own[key] for key in sorted(own, key=_SYNONYMS.__contains__)}
         for key in ("quant_method", "format", "bits"):
-            if key in own and key in settings and str(own[key]) != str(settings[key]):
+            if key in own and key in settings and own[key] != settings[key] and str(own[key]) != str(settings[key]):
                 raise FormatError(
                     f"{folder}: its configuration files disagree on {key}: {settings[key]!r} and {own[key]!r}"
                 )

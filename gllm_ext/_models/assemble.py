@@ -100,6 +100,8 @@ def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, Sto
             )
         if tensor.type in TORCH_DTYPES and not TORCH_DTYPES[tensor.type].is_floating_point:
             raise FormatError(f"{tensor.path}: tensor {tensor.name!r} holds integers ({tensor.type}), not weights")
+        if tensor.type == "f8_e8m0":
+            raise FormatError(f"{tensor.path}: tensor {tensor.name!r} holds scales ({tensor.type}), not weights")
     return stored
 
 

@@ -33,4 +33,7 @@ def blame_file(path: Path, part: str) -> Iterator[None]:
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # It cannot be imported.
             raise
-        raise FormatError(f"{path}: cannot use its {part}: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, KeyError):  # Its message is often the bare key.
+            cause = f"unknown or missing: {cause}"
+        raise FormatError(f"{path}: cannot use its {part}: {cause}") from error

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.activations import ACT2FN
 
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import blame_file
@@ -22,7 +23,8 @@ MAX_SIZES = {
     **dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings", "sliding_window"), 1 << 30),
     **dict.fromkeys(("num_beams", "num_return_sequences"), 1 << 10),
 }
-_MAY_BE_ZERO = ("sliding_window",)  # in models that do not use it
+# In models that do not use them.
+_MAY_BE_ZERO = ("sliding_window", "num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size")
 _POSITIVE = (
     *("rope_theta", "factor", "short_factor", "long_factor", "attention_factor", "partial_rotary_factor"),
     *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
@@ -49,6 +51,8 @@ def model_config(path: Path, settings: Mapping[str, Any]) -> PreTrainedConfig:
         if own.get(key):  # transformers would look there for the sizes.
             raise FormatError(f"{path}: a {own['model_type']} model with {key} is not supported")
     with blame_file(path, "configuration"):
+        if (activation := own.get("hidden_activation") or own.get("hidden_act", "silu")) not in ACT2FN:
+            raise FormatError(f"{path}: the activation {activation!r:.60} is unknown")
         config: PreTrainedConfig = AutoConfig.for_model(**own)
         _check_numbers(path, vars(config))  # with the sizes that follow from others
         _check_proportions(path, config)
@@ -76,9 +80,9 @@ def _vetted(path: Path, settings: Mapping[str, Any], kind: type) -> dict[str, An
     return {key: value for key, value in settings.items() if key not in _IGNORED}
 
 
-def check_size(path: Path, name: str, size: object) -> None:
+def check_size(path: Path, name: str, size: Any) -> None:
     least, most = int(name not in _MAY_BE_ZERO), MAX_SIZES[name]
-    if type(size) is not int or not least <= size <= most:
+    if type(size) not in (int, float) or not least <= size <= most or size % 1:
         raise FormatError(f"{path}: {name} is {size!r:.60}, but must be a whole number from {least} to {most}")
 
 
@@ -117,7 +121,7 @@ def _check_proportions(path: Path, config: PreTrainedConfig) -> None:
         raise FormatError(f"{path}: {heads} attention heads cannot share {key_heads} key and value heads evenly")
     if head_dim % 2 and config.model_type != "phi3":
         raise FormatError(f"{path}: RoPE turns pairs of dimensions, so it cannot cover {head_dim}")
-    if config.model_type in ("mixtral", "qwen3_moe") and config.num_experts_per_tok > config.num_local_experts:
+    if config.model_type in ("mixtral", "qwen3_moe") and not 0 < config.num_experts_per_tok <= config.num_local_experts:
         raise FormatError(f"{path}: it uses {config.num_experts_per_tok} of {config.num_local_experts} experts")
 
     layer_types = getattr(config, "layer_types", None) or []

@@ -49,6 +49,9 @@ def safe_arguments(folder: Path) -> dict[str, Any]:
         for key, value in files.get(name, {}).items():
             if key in _PATH_SETTINGS and value:
                 raise FormatError(f"{folder / name}: {key} would name other files, which is not supported")
+            # Some classes make tokens by count, as T5's does with extra_ids. Lengths are often "infinite".
+            if isinstance(value, int) and value > MAX_SIZES["vocab_size"] and "len" not in key:
+                raise FormatError(f"{folder / name}: {key!r} is {value}; the limit is {MAX_SIZES['vocab_size']}")
             if key.endswith("_file"):  # Many hold a path on their author's machine.
                 arguments[key] = None
     return arguments

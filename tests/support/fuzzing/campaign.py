@@ -3,6 +3,8 @@
 For a longer run than the tests': PYTHONPATH=tests python -m support.fuzzing.campaign FIRST_SEED COUNT
 """
 
+import contextlib
+import io
 import random
 import resource
 import shutil
@@ -19,6 +21,7 @@ import transformers
 
 import gllm_ext
 from gllm_ext._cli import info
+from gllm_ext._cli import main as command
 from support.fuzzing.damage import damage
 from support.fuzzing.originals import write_originals
 
@@ -58,14 +61,27 @@ def run_tokenizer(folder):
 
 
 def describe(folder):
-    with tempfile.TemporaryFile("w") as sys.stdout:
-        try:
-            info._describe_checkpoint(str(folder), None)
-        finally:
-            sys.stdout = sys.__stdout__
+    with contextlib.redirect_stdout(io.StringIO()):
+        info._describe_checkpoint(str(folder), None)
+
+
+def _run_command(*arguments):
+    """It turns the errors that it expects into a status."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
+        if command(list(map(str, arguments))):
+            raise gllm_ext.FormatError(errors.getvalue().split("\n")[-2])
+
+
+def generate(folder):
+    _run_command("generate", folder, "Hi", "--max-new-tokens", 2)
+
+
+def convert(folder):
+    _run_command("quantize", folder, folder.with_name("out.gguf"), "--format", "q8_0")
 
 
 READERS = read_container, describe, run_model, run_tokenizer
+COMMANDS = generate, convert  # slower, and so left to longer runs
 
 
 def outcome(reader, folder):
@@ -85,7 +101,7 @@ def outcome(reader, folder):
     return "loaded", ""
 
 
-def fuzz(original, seeds):
+def fuzz(original, seeds, commands=()):
     """How often each reader had each outcome, and a report of each failure."""
     counts, failures = Counter(), []
     for seed in seeds:
@@ -93,8 +109,12 @@ def fuzz(original, seeds):
             folder = shutil.copytree(original, Path(scratch) / "model")
             done = damage(original, folder, random.Random(f"{original.name} {seed}"))
             concerns_tokenizer = done.startswith(("m.gguf", "m-0", "config", "tokenizer", "chat"))
-            for reader in READERS if concerns_tokenizer else READERS[:-1]:
+            kinds = {}
+            for reader in (*(READERS if concerns_tokenizer else READERS[:-1]), *commands):
+                if reader in commands and kinds[run_model] != "loaded":
+                    break
                 kind, detail = outcome(reader, folder)
+                kinds[reader] = kind
                 counts[reader.__name__, kind] += 1
                 if kind == "failed":
                     failures.append(f"{original.name}, seed {seed}, {reader.__name__}: {done}\n{detail}")
@@ -108,7 +128,7 @@ def main(first_seed, count):
         originals = write_originals(Path(root))
         cap_process()
         for original in originals:
-            counts, failures = fuzz(original, range(first_seed, first_seed + count))
+            counts, failures = fuzz(original, range(first_seed, first_seed + count), COMMANDS)
             total += counts
             print(*failures, sep="\n", end="", flush=True)
     print(f"{count * len(originals)} damaged checkpoints:", *sorted(total.items()), sep="\n")
