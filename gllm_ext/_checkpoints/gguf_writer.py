@@ -68,7 +68,7 @@ def typed(values: Mapping[str, Any]) -> Entries:
 
 
 def entries_of(header: bytes) -> Entries:
-    """The metadata of a header that `read_header` has accepted. Text that is not UTF-8 stays bytes.
+    """The metadata of a header that `read_header` has accepted. A value that is not UTF-8 stays bytes.
 
     What the writer cannot take is left out: empty arrays, which mean no more than absent ones, and nested ones, which
     llama.cpp refuses.
@@ -88,7 +88,9 @@ def entries_of(header: bytes) -> Entries:
         return GGUFValue(numbers(SCALAR_CODES[kind])[0], GGUFValueType(kind))
 
     *_, key_count = numbers("4sIQQ")
-    entries = {read(GGUFValueType.STRING).value: read(*numbers("I")) for _ in range(key_count)}
+    entries = {
+        stream.read(*numbers("Q")).decode(errors="backslashreplace"): read(*numbers("I")) for _ in range(key_count)
+    }
     return {key: entry for key, entry in entries.items() if entry.value != [] and entry.sub_type != GGUFValueType.ARRAY}
 
 

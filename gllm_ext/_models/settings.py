@@ -77,7 +77,8 @@ def _vetted(path: Path, settings: Mapping[str, Any], kind: type) -> dict[str, An
         # Files in use say "none" with -1.
         if not all(type(token_id) is int and -1 <= token_id < MAX_SIZES["vocab_size"] for token_id in each):
             raise FormatError(f"{path}: {key} must be a token's id, not {ids!r:.60}")
-    return {key: value for key, value in settings.items() if key not in _IGNORED}
+    own = {key: value for key, value in settings.items() if key not in _IGNORED}
+    return own | {"eos_token_id": None} if own.get("eos_token_id") == [] else own  # generate fails on an empty list.
 
 
 def check_size(path: Path, name: str, size: Any) -> None:
@@ -108,7 +109,7 @@ def _numbers(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _numbers(value)
         elif key in ("short_factor", "long_factor") and isinstance(value, list):
             yield from ((key, item) for item in value)
-        elif value is not None:
+        elif value is not None or key == "rope_theta":
             yield key, value
 
 

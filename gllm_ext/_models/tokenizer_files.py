@@ -11,6 +11,7 @@ from gllm_ext._checkpoints.limits import is_file_name
 from gllm_ext._errors import FormatError
 from gllm_ext._models.architectures import MODEL_TYPES
 from gllm_ext._models.settings import MAX_SIZES
+from gllm_ext._text import inert
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -44,6 +45,9 @@ def safe_arguments(folder: Path) -> dict[str, Any]:
         if isinstance(ids, dict) and (highest := max(ids.values(), default=0)) >= MAX_SIZES["vocab_size"]:
             raise FormatError(f"{folder / name} has the token id {highest}; the limit is {MAX_SIZES['vocab_size']}")
 
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        _check_keys(folder / name, files.get(name))
+
     arguments = {"trust_remote_code": False, "config": _stand_in(folder, files.get("config.json", {}))}
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         for key, value in files.get(name, {}).items():
@@ -64,9 +68,22 @@ def check_template_names(path: Path, names: Iterable[object]) -> None:
             raise FormatError(f"{path}: a chat template is called {name!r:.60}, which cannot be a file's name")
 
 
+def _check_keys(path: Path, value: object) -> None:
+    """tokenizers prints the keys that it does not know, as they are, from native code."""
+    if isinstance(value, list):
+        for item in value:
+            _check_keys(path, item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if inert(key) != key:
+                raise FormatError(f"{path}: the key {key!r:.60} holds control characters")
+            if key not in ("vocab", "merges"):  # Tokens may hold anything.
+                _check_keys(path, item)
+
+
 def _stand_in(folder: Path, settings: dict[str, Any]) -> PreTrainedConfig:
     """With only what picks the tokenizer's class. Given none, transformers would build all of config.json unchecked."""
-    names = {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
+    names: dict[str, Any] = {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
     if (model_type := settings.get("model_type", "")) in MODEL_TYPES:
         return AutoConfig.for_model(model_type, name_or_path=folder, **names)  # type: ignore[no-any-return]
     return PreTrainedConfig.from_dict({"model_type": model_type, "name_or_path": folder, **names})

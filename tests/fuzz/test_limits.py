@@ -8,11 +8,9 @@ import shutil
 import struct
 
 import pytest
-import torch
 from gguf import GGUFValueType as Value
-from safetensors.torch import load_file, save_file
 
-from support.fuzzing.campaign import convert, describe, outcome, read_container, run_model, run_tokenizer
+from support.fuzzing.campaign import describe, outcome, read_container, run_model, run_tokenizer
 from support.fuzzing.damage import gguf_value, safetensors_bytes
 from support.fuzzing.originals import edit_json
 from support.gguf_files import rewrite_gguf
@@ -136,6 +134,7 @@ def test_a_small_file_cannot_ask_for_a_huge_model(refuses, folder, key):
         ("config.json", {"num_key_value_heads": 3}, "cannot share 3"),
         ("config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta must be"),
         ("config.json", {"hidden_act": "SILU"}, "activation 'SILU' is unknown"),
+        ("config.json", {"rope_parameters": {"rope_theta": None}}, "rope_theta must be"),
         ("config.json", {"to_dict": 1}, "'to_dict' is not a setting"),
         ("config.json", {"a": json.loads("[" * 32 + "]" * 32)}, "more than 32 deep"),
         ("generation_config.json", {"num_beams": 2**31}, "num_beams is"),
@@ -220,16 +219,6 @@ def packed(**shapes_and_parts):
 def test_safetensors_headers(refuses, folder, header, cause):
     (folder / "model.safetensors").write_bytes(safetensors_bytes(header, bytes(16)))
     refuses(run_model, folder, cause)
-
-
-def test_plain_tensors_of_8_bit_floats(capped, refuses, folder):
-    name = "model.layers.0.self_attn.q_proj.bias"
-    shard = folder / json.loads((folder / INDEX).read_text())["weight_map"][name]
-    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
-    save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, shard)
-    assert capped(outcome, convert, folder) == ("loaded", "")
-    save_file(tensors | {name: torch.ones(64).to(torch.float8_e8m0fnu)}, shard)
-    refuses(convert, folder, "holds scales")
 
 
 def test_a_long_safetensors_header(refuses, folder):

@@ -132,6 +132,13 @@ def test_transformers_warnings_stay_text(run, folder):
     assert not set(COMMANDS) & set(log.getvalue()) - set("[2J")
 
 
+def test_the_tokenizers_library_is_given_no_commands_to_print(folder, capfd):
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"1": {"content": "<s>", COMMANDS: True}})
+    with pytest.raises(FormatError, match="holds control characters"):
+        load_tokenizer(folder)
+    assert not capfd.readouterr().out
+
+
 def test_info_on_a_folder_stays_text(run, folder):
     edit_json(folder / "config.json", **{COMMANDS: COMMANDS, "half": "\ud800"})
     assert r"\u200f" in run("info", folder).out

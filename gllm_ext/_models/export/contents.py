@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from gllm_ext._checkpoints.staging import Staging
+from gllm_ext._checkpoints.stored import Stored
 from gllm_ext._convert import named_weights
 from gllm_ext._models.architectures import MODEL_TYPES
 from gllm_ext._models.assemble import empty_model, match_tensors, plan
@@ -82,7 +83,7 @@ def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
         formats[_EMBEDDING] = "q8_0"
     weights = {
         name: Weight(
-            formats.get(name, "f32" if tensor.type == "f64" else tensor.type),
+            formats.get(name, _kept_format(tensor)),
             tensor.shape,
             partial(_read, partial(read_packed, blueprint, name, tensor, formats.get(name))),
         )
@@ -92,9 +93,15 @@ def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
     return Contents(blueprint.config, blueprint.generation_config, weights, read_origin(blueprint))
 
 
+def _kept_format(tensor: Stored) -> str:
+    """Vectors are never packed, so those of any type but the usual floats are read as f32."""
+    is_widened = len(tensor.shape) == 1 and tensor.type not in FORMAT_OF_DTYPE.values()
+    return "f32" if is_widened or tensor.type == "f64" else tensor.type
+
+
 def _read(read: Callable[..., Tensor]) -> Tensor:
     value = read(Staging(), check=True)  # A staging of its own, whose buffer goes when the tensor is done.
-    return value.float() if value.dtype == torch.float64 else value
+    return value if value.dtype in FORMAT_OF_DTYPE else value.float()
 
 
 def _fetch(name: str, parameter: Tensor) -> Tensor:
