@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gllm_ext._checkpoints.json_files import read_json_object
 from gllm_ext._checkpoints.packed import METHOD
-from gllm_ext._checkpoints.safetensors import parse_json_object
 from gllm_ext._errors import FormatError
 
 FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
@@ -48,10 +48,8 @@ class Scheme:
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
     """`config` is config.json, whose settings win over those of the other files."""
-    sources = [
-        (folder / name, parse_json_object((folder / name).read_bytes(), folder / name))
-        for name in FILES
-        if (folder / name).is_file()
+    sources: list[tuple[Path, Any]] = [
+        (folder / name, read_json_object(folder / name)) for name in FILES if (folder / name).is_file()
     ]
     text_config = config.get("text_config")
     for holder in (text_config if isinstance(text_config, dict) else {}, config):
@@ -76,7 +74,7 @@ def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
         # GPTQModel writes both names, and the older one is what every tool reads.
         own = {_SYNONYMS.get(key, key): own[key] for key in sorted(own, key=_SYNONYMS.__contains__)}
         for key in ("quant_method", "format", "bits"):
-            if key in own and key in settings and str(own[key]) != str(settings[key]):
+            if key in own and key in settings and own[key] != settings[key] and str(own[key]) != str(settings[key]):
                 raise FormatError(
                     f"{folder}: its configuration files disagree on {key}: {settings[key]!r} and {own[key]!r}"
                 )

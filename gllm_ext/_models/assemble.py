@@ -82,7 +82,8 @@ def empty_model(config: PreTrainedConfig, path: Path, device: torch.device, dtyp
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
-            model._init_weights(module)  # As `from_pretrained` does, for rotary frequencies and embedding scales.
+            with blame_file(path, "configuration"):
+                model._init_weights(module)  # As `from_pretrained` does, for rotary frequencies and embedding scales.
     return model
 
 
@@ -110,6 +111,8 @@ def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, Sto
             )
         if tensor.type in TORCH_DTYPES and not TORCH_DTYPES[tensor.type].is_floating_point:
             raise FormatError(f"{tensor.path}: tensor {tensor.name!r} holds integers ({tensor.type}), not weights")
+        if tensor.type == "f8_e8m0":
+            raise FormatError(f"{tensor.path}: tensor {tensor.name!r} holds scales ({tensor.type}), not weights")
     return stored
 
 
