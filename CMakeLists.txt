@@ -4,6 +4,7 @@ project(gllm_ext LANGUAGES CXX)
 option(GLLM_MODULE "Build the Python module, not only the kernels" ON)
 option(GLLM_CUDA "Build the CUDA module too" OFF)
 option(GLLM_WERROR "Treat warnings as errors" OFF)
+set(GLLM_ONLY_ISA "" CACHE STRING "Leave out all instruction sets but this one and the reference")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -79,6 +80,11 @@ function(gllm_add_kernels target header)
 endfunction()
 
 function(gllm_add_isa name)
+  if(GLLM_ONLY_ISA AND NOT GLLM_ONLY_ISA STREQUAL name)
+    string(TOUPPER ${name} capitals)
+    target_compile_definitions(gllm_cpu PRIVATE GLLM_WITHOUT_${capitals})
+    return()
+  endif()
   gllm_add_kernels(gllm_${name} ${name} ${ARGN})
   target_sources(gllm_cpu PRIVATE $<TARGET_OBJECTS:gllm_${name}>)
 endfunction()
@@ -108,9 +114,10 @@ if(GLLM_MODULE)
     csrc/bindings/catalogue.cpp
     csrc/bindings/quantize_arguments.cpp
     csrc/bindings/row_arguments.cpp
+    csrc/bindings/storage.cpp
     csrc/bindings/strided.cpp
     csrc/bindings/tensor.cpp)
-  target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11)
+  target_link_libraries(gllm_bindings PUBLIC gllm_headers pybind11::pybind11 ${CMAKE_DL_LIBS})
   gllm_compile_as_one(gllm_bindings)
 
   pybind11_add_module(_native NO_EXTRAS
@@ -118,6 +125,7 @@ if(GLLM_MODULE)
     csrc/bindings/cpu_attention.cpp
     csrc/bindings/cpu_calls.cpp
     csrc/bindings/cpu_module.cpp
+    csrc/bindings/cpu_process.cpp
     csrc/bindings/cpu_quantize.cpp
     csrc/bindings/cpu_rows.cpp
     csrc/bindings/cpu_sparse.cpp)

@@ -28,6 +28,21 @@ _WEIGHT = "Tensor packed, str format, int rows, int columns"
 _library = torch.library.Library("gllm_ext", "DEF")
 
 
+def checking_tensors(schema: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher passes None for any tensor, and torch's own copies would read past a storage that has shrunk."""
+    parameters = torch._C.parse_schema(schema).arguments
+    required = {index: each.name for index, each in enumerate(parameters) if str(each.type) == "Tensor"}
+
+    def checked(*arguments: Any) -> Any:
+        for index, name in required.items():
+            if arguments[index] is None:
+                raise TypeError(f"{name} must be a tensor, not None")
+        _native.check_memory(*arguments)
+        return run(*arguments)
+
+    return checked
+
+
 def _register(schema: str, allocate: Callable[..., Tensor], run: Callable[..., Tensor]) -> Any:
     def fake(*arguments: Any) -> Tensor:
         # One meta tensor among real ones also ends up here, and must not yield a real tensor that nothing has filled.
@@ -38,7 +53,7 @@ def _register(schema: str, allocate: Callable[..., Tensor], run: Callable[..., T
 
     name = _library.define(schema)
     for device in ("CPU", "CUDA"):
-        _library.impl(name, run, device)
+        _library.impl(name, checking_tensors(schema, run), device)
     torch.library.register_fake(f"gllm_ext::{name}", fake, lib=_library)
     return getattr(torch.ops.gllm_ext, name).default
 
@@ -128,6 +143,14 @@ def _new_product(
     return x.new_empty(*shape[:-1], rows)
 
 
+def _contiguous(x: Tensor) -> Tensor:
+    """With its sign applied, too."""
+    if x.is_contiguous() and not x.is_neg():
+        return x
+    _native.check_memory(x)
+    return x.resolve_neg().contiguous()
+
+
 def run_linear(
     x: Tensor,
     packed: Tensor,
@@ -139,10 +162,8 @@ def run_linear(
     precision: str,
 ) -> Tensor:
     out = _new_product(x, packed, format, rows, columns, bias)
-    bias = None if bias is None else bias.resolve_neg().contiguous()
-    backend_of(packed).linear(
-        x.resolve_neg().contiguous(), packed, format, rows, columns, bias, activation, precision, out
-    )
+    bias = None if bias is None else _contiguous(bias)
+    backend_of(packed).linear(_contiguous(x), packed, format, rows, columns, bias, activation, precision, out)
     return out
 
 

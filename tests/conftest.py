@@ -28,6 +28,12 @@ def threads():
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--native-module-in", metavar="FOLDER", help="stop unless the native module comes from there")
+
+
+def pytest_configure(config):
+    if (folder := config.getoption("--native-module-in")) and not _native.__file__.startswith(folder):
+        raise pytest.UsageError(f"the native module is {_native.__file__}, which is not in {folder}")
 
 
 @pytest.hookimpl(wrapper=True)

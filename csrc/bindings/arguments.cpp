@@ -7,12 +7,6 @@
 namespace py = pybind11;
 
 namespace gllm::bindings {
-namespace {
-
-// Far above any real tensor, and low enough for a size in bytes not to overflow.
-constexpr int64_t kMaxElements = int64_t{1} << 50;
-
-}  // namespace
 
 std::string quoted(std::string_view text) { return std::string("'").append(text).append("'"); }
 

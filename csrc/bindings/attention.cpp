@@ -38,6 +38,14 @@ void check_types(const Attention& call) {
 
 }  // namespace
 
+void check_attention(const Attention& call) {
+  check_sizes(call);
+  if (!std::isfinite(call.scale)) throw py::value_error("scale must be finite");
+  if (call.softcap < 0 || (call.softcap != 0 && !std::isnormal(call.softcap))) {
+    throw py::value_error("softcap must be positive and finite");
+  }
+}
+
 Mask view_mask(py::handle mask, const Attention& call, Device device) {
   if (mask.is_none()) return {};
   const Strided view(mask, "mask", 4, device);
@@ -59,12 +67,17 @@ Attention view_attention(py::handle q, py::handle k, py::handle v, py::handle ma
   call.head_dim = queries.size(3);
   call.key_heads = keys.size(1);
   call.keys = keys.size(2);
-  check_sizes(call);
+  call.scale = scale;
+  call.softcap = softcap;
+  check_attention(call);
 
   call.q = queries.heads();
   call.k = keys.expect_shape({call.batch, call.key_heads, call.keys, call.head_dim}).heads();
   call.v = Strided(v, "v", 4, device).expect_shape({call.batch, call.key_heads, call.keys, call.head_dim}).heads();
-  call.out = Strided(out, "out", 4, device).expect_shape({call.batch, call.heads, call.queries, call.head_dim}).heads();
+  call.out = Strided(out, "out", 4, device)
+                 .expect_shape({call.batch, call.heads, call.queries, call.head_dim})
+                 .expect_no_overlap()
+                 .heads();
   check_types(call);
 
   call.mask = view_mask(mask, call, device);
@@ -72,15 +85,9 @@ Attention view_attention(py::handle q, py::handle k, py::handle v, py::handle ma
     const Tensor view(key_lengths, "key_lengths", device);
     call.key_lengths = view.expect_type(kInt64, "int64").expect_size(call.batch).data<int64_t>();
   }
-  if (!std::isfinite(scale)) throw py::value_error("scale must be finite");
   if (window < 0) throw py::value_error("window must be positive");
-  if (softcap < 0 || (softcap != 0 && !std::isnormal(softcap))) {
-    throw py::value_error("softcap must be positive and finite");
-  }
   call.is_causal = is_causal;
-  call.scale = scale;
   call.window = std::min(window, kMaxPositions);
-  call.softcap = softcap;
   return call;
 }
 

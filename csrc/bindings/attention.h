@@ -10,6 +10,9 @@
 
 namespace gllm::bindings {
 
+// The call's sizes, scale and soft cap must be ones that the kernels take.
+void check_attention(const Attention& call);
+
 // None, or a tensor of bools or floats with four dimensions, each of which is the call's or 1.
 Mask view_mask(pybind11::handle mask, const Attention& call, Device device);
 

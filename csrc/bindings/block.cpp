@@ -78,7 +78,7 @@ cpu::Normalizer view_normalizer(const NormLayer& layer, int64_t size) {
 // As transformers has it: [batch or 1, tokens, rotary_dim], with the second half the same as the first.
 Heads view_table(const Strided& table, const Attention& call, int64_t rotary_dim) {
   table.expect_shape({table.size(0) == 1 ? 1 : call.batch, call.queries, rotary_dim});
-  if (rotary_dim % 2 != 0 || rotary_dim > call.head_dim || table.stride(2) != 1) {
+  if (rotary_dim % 2 != 0 || rotary_dim > call.head_dim || (table.data() != nullptr && table.stride(2) != 1)) {
     throw py::value_error("cos and sin must have contiguous rows of an even length, no longer than a head");
   }
   return {table.data(), table.real_type(), table.stride(0), 0, table.stride(1)};
@@ -96,6 +96,7 @@ void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layer
   const int64_t hidden = input.size(2);
   const int64_t query_rows = std::get<2>(output).second;
   const int64_t inner = std::get<2>(down).second;
+  for (const int64_t rows : {query_rows, inner}) checked_product(rows, hidden);
 
   cpu::Block block{};
   Attention& call = block.attention;
@@ -110,13 +111,14 @@ void run_block(py::handle x, const Layers& qkv, const Layer& output, const Layer
           .softcap = softcap,
           .is_causal = mask.is_none()};
   for (const Strided& view : {key_view, value_view})
-    view.expect_shape({call.batch, call.key_heads, call.keys, call.head_dim});
+    view.expect_shape({call.batch, call.key_heads, call.keys, call.head_dim}).expect_no_overlap();
   if (call.v.type != call.k.type) throw py::type_error("values must have the type of keys");
   const int64_t key_rows = checked_product(call.key_heads, call.head_dim);
   if (key_rows == 0 || query_rows % key_rows != 0 || call.keys < call.queries) {
     throw py::value_error("the keys do not suit the queries");
   }
   call.heads = query_rows / call.head_dim;
+  check_attention(call);
   call.mask = view_mask(mask, call, {});
 
   const auto contiguous = [&](py::handle tensor, const char* name, int64_t tokens) {

@@ -73,7 +73,10 @@ cuda::Input find_input(Name name) {
 
 void define_catalogue(py::module_& module) {
   using cuda::Tiling;
-  py::class_<Tiling>(module, "Tiling")
+  // Tiling.__new__ would give one whose format is whatever the memory held.
+  const py::custom_type_setup made_only_here(
+      [](PyHeapTypeObject* type) { type->ht_type.tp_flags |= Py_TPFLAGS_DISALLOW_INSTANTIATION; });
+  py::class_<Tiling>(module, "Tiling", made_only_here, py::is_final())
       .def_readonly("tokens", &Tiling::tokens)
       .def_readonly("rows", &Tiling::rows)
       .def_readonly("threads", &Tiling::threads)

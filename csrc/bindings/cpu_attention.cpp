@@ -1,6 +1,7 @@
 #include "bindings/cpu_attention.h"
 
 #include <string>
+#include <vector>
 
 #include "bindings/attention.h"
 #include "bindings/cpu_calls.h"
@@ -12,20 +13,24 @@ namespace py = pybind11;
 namespace gllm::bindings {
 namespace {
 
-void check_key_lengths(const Attention& call) {
-  if (call.key_lengths == nullptr) return;
-  for (int64_t batch = 0; batch < call.batch; ++batch) {
-    if (const int64_t length = call.key_lengths[batch]; length < 0 || length > call.keys) {
+// Kernels get a copy of what has been checked: the output or another thread could overwrite the tensor.
+std::vector<int64_t> copy_key_lengths(const Attention& call) {
+  if (call.key_lengths == nullptr) return {};
+  std::vector<int64_t> lengths(call.key_lengths, call.key_lengths + call.batch);
+  for (const int64_t length : lengths) {
+    if (length < 0 || length > call.keys) {
       throw py::value_error("key_lengths holds " + std::to_string(length) + ", but there are " +
                             std::to_string(call.keys) + " keys");
     }
   }
+  return lengths;
 }
 
 void attention(py::handle q, py::handle k, py::handle v, py::handle mask, py::handle key_lengths, bool is_causal,
                float scale, int64_t window, float softcap, py::handle out, int threads) {
-  const Attention call = view_attention(q, k, v, mask, key_lengths, is_causal, scale, window, softcap, out);
-  check_key_lengths(call);
+  Attention call = view_attention(q, k, v, mask, key_lengths, is_causal, scale, window, softcap, out);
+  const std::vector<int64_t> lengths = copy_key_lengths(call);
+  if (!lengths.empty()) call.key_lengths = lengths.data();
   threads = check_threads(threads);
   if (call.out.data == nullptr) return;
   const cpu::Isa* isa = current_isa();

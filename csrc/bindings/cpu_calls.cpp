@@ -6,14 +6,13 @@
 #include <string>
 
 #include "bindings/arguments.h"
+#include "bindings/cpu_process.h"
 #include "cpu/dispatch.h"
 #include "cpu/repack.h"
 
 namespace py = pybind11;
 
 namespace gllm::bindings {
-
-constexpr int kMaxThreads = 1 << 12;
 
 Precision find_precision(std::string_view name, FormatId format) {
   const bool fits_int8 = cpu::kLayouts[format].encoding.is_integer();
@@ -43,7 +42,7 @@ const cpu::Isa* current_isa() {
 
 int check_threads(int threads) {
   if (threads < 1) throw py::value_error("threads must be at least 1");
-  return std::min(threads, kMaxThreads);
+  return std::min(threads, most_threads());
 }
 
 PackedMatrix view_matrix(py::handle packed, std::string_view format, int64_t rows, int64_t columns) {
@@ -53,9 +52,10 @@ PackedMatrix view_matrix(py::handle packed, std::string_view format, int64_t row
   return matrix;
 }
 
-std::span<const int64_t> view_indices(py::handle indices, const char* name, int64_t count, const char* things) {
+std::vector<int64_t> copy_indices(py::handle indices, const char* name, int64_t count, const char* things) {
   const Tensor view(indices, name);
-  const std::span<const int64_t> all(view.expect_type(kInt64, "int64").data<int64_t>(), view.size());
+  const auto* first = view.expect_type(kInt64, "int64").data<int64_t>();
+  std::vector<int64_t> all(first, first + view.size());
   for (const int64_t index : all) {
     if (index < 0 || index >= count) {
       throw py::index_error("index " + std::to_string(index) + " is out of range for " + std::to_string(count) + " " +

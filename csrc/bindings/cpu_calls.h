@@ -3,8 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
-#include <span>
 #include <string_view>
+#include <vector>
 
 #include "cpu/isa.h"
 
@@ -16,6 +16,8 @@ const cpu::Isa* current_isa();
 int check_threads(int threads);
 Precision find_precision(std::string_view name, FormatId format);
 PackedMatrix view_matrix(pybind11::handle packed, std::string_view format, int64_t rows, int64_t columns);
-std::span<const int64_t> view_indices(pybind11::handle indices, const char* name, int64_t count, const char* things);
+
+// Kernels get a copy of what has been checked: an output or another thread could overwrite the tensor.
+std::vector<int64_t> copy_indices(pybind11::handle indices, const char* name, int64_t count, const char* things);
 
 }  // namespace gllm::bindings

@@ -2,14 +2,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <span>
 #include <string>
+#include <vector>
 
 #include "bindings/arguments.h"
 #include "bindings/block.h"
 #include "bindings/catalogue.h"
 #include "bindings/cpu_attention.h"
 #include "bindings/cpu_calls.h"
+#include "bindings/cpu_process.h"
 #include "bindings/cpu_quantize.h"
 #include "bindings/cpu_sparse.h"
 #include "bindings/row_functions.h"
@@ -81,7 +82,7 @@ void unpack(py::handle packed, Name format, int64_t rows, int64_t columns, py::h
 void decode_rows(py::handle packed, Name format, int64_t rows, int64_t columns, py::handle indices, py::handle out,
                  int threads) {
   const PackedMatrix matrix = view_matrix(packed, format, rows, columns);
-  const auto chosen = indices.is_none() ? std::span<const int64_t>() : view_indices(indices, "indices", rows, "rows");
+  const auto chosen = indices.is_none() ? std::vector<int64_t>() : copy_indices(indices, "indices", rows, "rows");
   const int64_t count = indices.is_none() ? rows : std::ssize(chosen);
   const Tensor destination(out, "out");
   const Real type = destination.expect_size(checked_product(count, columns)).real_type();
@@ -111,7 +112,7 @@ void grouped_linear(py::handle x, py::handle packed, Name format, int64_t expert
   Linear call{};
   call.weight = view_matrix(packed, format, stacked_rows(experts, rows), columns);
   call.weight.rows = rows;
-  const auto chosen = view_indices(expert_ids, "expert_ids", experts, "experts");
+  const auto chosen = copy_indices(expert_ids, "expert_ids", experts, "experts");
   call.tokens = std::ssize(chosen);
   if (repeats < 1 || call.tokens % repeats != 0) throw py::value_error("repeats must divide the number of expert_ids");
   const Tensor input(x, "x"), output(out, "out");
@@ -156,7 +157,7 @@ void decode_lookup(py::handle packed, int bits, int64_t rows, int64_t columns, p
                    py::handle out, int threads) {
   const LookupMatrix matrix = view_lookup(packed, bits, rows, columns);
   const Tensor destination(out, "out");
-  const auto chosen = indices.is_none() ? std::span<const int64_t>() : view_indices(indices, "indices", rows, "rows");
+  const auto chosen = indices.is_none() ? std::vector<int64_t>() : copy_indices(indices, "indices", rows, "rows");
   const int64_t count = indices.is_none() ? destination.size() / columns : std::ssize(chosen);
   if (indices.is_none() && (first < 0 || count > rows - first))
     throw py::value_error("the rows must lie within the matrix");
@@ -182,9 +183,11 @@ void lookup_gemv(py::handle x, py::handle packed, int bits, int64_t rows, int64_
 PYBIND11_MODULE(_native, module) {
   using namespace gllm::bindings;
   connect_to_torch();
+  connect_to_process();
   module.def("formats", formats);
   module.def("isas", isas);
   module.def("isa_name", isa_name);
+  module.def("check_memory", check_memory);
   module.def("packed_bytes", packed_bytes);
   module.def("pack", pack);
   module.def("ask_for_huge_pages", ask_for_huge_pages);

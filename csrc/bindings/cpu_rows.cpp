@@ -1,3 +1,5 @@
+#include <vector>
+
 #include "bindings/cpu_calls.h"
 #include "bindings/row_arguments.h"
 #include "bindings/row_functions.h"
@@ -10,6 +12,7 @@ template <class Call>
 void run(void (*kernel)(const cpu::Isa*, const Call&, int), const Call& call, int threads) {
   const cpu::Isa* isa = current_isa();
   threads = check_threads(threads);
+  if (call.out.data == nullptr) return;  // It may still have very many empty rows.
   const pybind11::gil_scoped_release release;
   kernel(isa, call, threads);
 }
@@ -31,11 +34,16 @@ void norm(handle x, handle residual, handle weight, handle bias, float eps, floa
 
 void rope(handle x, handle cos, handle sin, handle positions, int64_t first_position, bool is_interleaved, handle out,
           int threads) {
-  const Rope call = view_rope(x, cos, sin, positions, first_position, is_interleaved, out, {});
-  for (int64_t batch = 0; call.positions != nullptr && batch < call.batch; ++batch) {
-    for (int64_t token = 0; token < call.tokens; ++token) {
-      check_position(call, call.positions[batch * call.position_batch_stride + token]);
+  Rope call = view_rope(x, cos, sin, positions, first_position, is_interleaved, out, {});
+  std::vector<int64_t> checked;  // An output or another thread could overwrite the tensor.
+  if (call.positions != nullptr && call.out.data != nullptr) {
+    for (int64_t batch = 0; batch < call.batch; ++batch) {
+      const int64_t* first = call.positions + batch * call.position_batch_stride;
+      checked.insert(checked.end(), first, first + call.tokens);
     }
+    for (const int64_t position : checked) check_position(call, position);
+    call.positions = checked.data();
+    call.position_batch_stride = call.tokens;
   }
   run(cpu::rope, call, threads);
 }

@@ -63,7 +63,7 @@ SparseMatrix view_sparse(py::handle packed, std::string_view kept, int64_t rows,
 void decode_sparse_rows(py::handle packed, std::string_view kept, int64_t rows, int64_t columns, py::handle indices,
                         py::handle out, int threads) {
   const auto [matrix, positions] = view_sparse(packed, kept, rows, columns);
-  const auto chosen = indices.is_none() ? std::span<const int64_t>() : view_indices(indices, "indices", rows, "rows");
+  const auto chosen = indices.is_none() ? std::vector<int64_t>() : copy_indices(indices, "indices", rows, "rows");
   const int64_t count = indices.is_none() ? rows : std::ssize(chosen);
   const Tensor destination(out, "out");
   const Real type = destination.expect_size(checked_product(count, columns)).real_type();

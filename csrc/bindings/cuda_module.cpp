@@ -125,6 +125,8 @@ void decode_lookup(py::handle packed, int bits, int64_t rows, int64_t columns, p
   if (!indices.is_none()) {
     call.indices =
         Tensor(indices, "indices", device).expect_type(kInt64, "int64").expect_size(call.count).data<int64_t>();
+  } else if (first < 0 || call.count > rows - first) {
+    throw py::value_error("the rows must lie within the matrix");
   }
   launch_on(device, [&](const cuda::Queue& queue) { cuda::decode_rows(matrix, call, queue); });
 }

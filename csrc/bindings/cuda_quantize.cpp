@@ -35,6 +35,7 @@ void quantize(py::handle weight, std::string_view format, int64_t rows, int64_t 
 }
 
 int64_t quantization_workspace(int64_t rows, int64_t columns, int64_t group_size) {
+  if (group_size < 1) throw py::value_error("group_size must be positive, not " + std::to_string(group_size));
   if (checked_product(rows, columns) == 0) return 0;
   return cuda::quantization_workspace(rows, columns, std::min(group_size, columns));
 }

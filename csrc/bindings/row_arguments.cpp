@@ -36,20 +36,19 @@ Matrix view_rows(handle tensor, const char* name, Device device) {
   Matrix matrix{{.type = real_type_of(view.dtype, name)}};
   bool is_even = true;
   for (int axis = view.ndim - 1; axis >= 0; --axis) {
-    const int64_t size = view.shape[axis], stride = view.strides[axis];
+    const int64_t size = view.shape[axis], stride = view.data != nullptr ? view.strides[axis] : 0;
     if (axis == view.ndim - 1) {
       matrix.columns = matrix.array.stride = size;
       is_even = size == 1 || stride == 1;
     } else if (size != 1) {
       if (matrix.rows == 1) matrix.array.stride = stride;
-      is_even &= stride == matrix.rows * matrix.array.stride;
+      is_even = is_even && stride == matrix.rows * matrix.array.stride;
       matrix.rows = checked_product(matrix.rows, size);
     }
   }
   if (checked_product(matrix.rows, matrix.columns) == 0) return matrix;
   if (!is_even) throw py::value_error(std::string(name) + " must have contiguous rows that are evenly spaced");
-  if (view.data == nullptr) throw py::value_error(std::string(name) + " has no storage");
-  matrix.array.data = static_cast<uint8_t*>(view.data) + view.byte_offset;
+  matrix.array.data = view.data;
   return matrix;
 }
 

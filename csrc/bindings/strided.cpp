@@ -23,9 +23,6 @@ Strided::Strided(py::handle object, const char* name, int dimensions, Device dev
     throw py::value_error(std::string(name) + " must have " + std::to_string(dimensions) + " dimensions, not " +
                           std::to_string(view_.ndim));
   }
-  if (std::count(view_.shape, view_.shape + dimensions, 0) > 0) return;
-  if (view_.data == nullptr) throw py::value_error(std::string(name) + " has no storage");
-  data_ = static_cast<uint8_t*>(view_.data) + view_.byte_offset;
 }
 
 const Strided& Strided::expect_shape(std::initializer_list<int64_t> shape) const {
@@ -36,21 +33,35 @@ const Strided& Strided::expect_shape(std::initializer_list<int64_t> shape) const
   return *this;
 }
 
+const Strided& Strided::expect_no_overlap() const {
+  // Each step along an axis must clear all that the axes with smaller strides span.
+  for (int axis = 0; data() != nullptr && axis < view_.ndim; ++axis) {
+    int64_t spanned = 0;
+    for (int other = 0; other < view_.ndim; ++other) {
+      if (other != axis && stride(other) <= stride(axis)) spanned += (size(other) - 1) * stride(other);
+    }
+    if (size(axis) > 1 && stride(axis) <= spanned) {
+      throw py::value_error(std::string(name_) + " is written to, so its elements must not overlap");
+    }
+  }
+  return *this;
+}
+
 void Strided::expect_contiguous_rows() const {
   const int last = view_.ndim - 1;
-  if (data_ != nullptr && size(last) > 1 && stride(last) != 1) {
+  if (data() != nullptr && size(last) > 1 && stride(last) != 1) {
     throw py::value_error(std::string(name_) + " must be contiguous in its last dimension");
   }
 }
 
 Rows Strided::rows() const {
   expect_contiguous_rows();
-  return {data_, real_type(), stride(0)};
+  return {data(), real_type(), stride(0)};
 }
 
 Heads Strided::heads() const {
   expect_contiguous_rows();
-  return {data_, real_type(), stride(0), stride(1), stride(2)};
+  return {data(), real_type(), stride(0), stride(1), stride(2)};
 }
 
 }  // namespace gllm::bindings

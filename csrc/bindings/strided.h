@@ -16,13 +16,14 @@ class Strided {
  public:
   Strided(pybind11::handle object, const char* name, int dimensions, Device device = {});
 
-  void* data() const { return data_; }
+  void* data() const { return view_.data; }
   dlpack::DataType type() const { return view_.dtype; }
   Real real_type() const { return real_type_of(view_.dtype, name_); }
   int64_t size(int axis) const { return view_.shape[axis]; }
-  int64_t stride(int axis) const { return size(axis) == 1 ? 0 : view_.strides[axis]; }
+  int64_t stride(int axis) const { return size(axis) == 1 || data() == nullptr ? 0 : view_.strides[axis]; }
 
   const Strided& expect_shape(std::initializer_list<int64_t> shape) const;
+  const Strided& expect_no_overlap() const;
 
   // Of two and of four dimensions. The last must be contiguous.
   Rows rows() const;
@@ -33,7 +34,6 @@ class Strided {
 
   const char* name_;
   dlpack::Tensor view_;
-  void* data_ = nullptr;
 };
 
 }  // namespace gllm::bindings

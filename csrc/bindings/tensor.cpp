@@ -1,5 +1,9 @@
 #include "bindings/tensor.h"
 
+#include <algorithm>
+
+#include "bindings/storage.h"
+
 namespace py = pybind11;
 
 namespace gllm::bindings {
@@ -24,6 +28,43 @@ Device device_of(const dlpack::Tensor& view) {
   return view.device_type == dlpack::DeviceType::cpu ? Device{} : Device{view.device_type, view.device_id};
 }
 
+// How many elements lie from its first to its last, with both.
+int64_t extent_of(const dlpack::Tensor& view, const char* name) {
+  const bool is_empty = std::count(view.shape, view.shape + view.ndim, 0) > 0;
+  int64_t count = 1, extent = 1;
+  for (int axis = 0; axis < view.ndim; ++axis) {
+    const int64_t size = view.shape[axis], stride = is_empty ? 0 : view.strides[axis];
+    if (size == 0 || size == 1) continue;
+    int64_t reach = 0;
+    if (size < 0 || stride < 0 || __builtin_mul_overflow(count, size, &count) || count > kMaxElements ||
+        __builtin_mul_overflow(size - 1, stride, &reach) || reach > kMaxElements) {
+      throw py::value_error(std::string(name) + " has an impossible size");
+    }
+    extent += reach;
+  }
+  return is_empty ? 0 : extent;
+}
+
+// torch keeps a tensor's shape when its storage is freed or shrunk, and fake or lazy tensors never had one.
+void* first_element(const dlpack::Tensor& view, py::handle tensor, const char* name) {
+  const int64_t extent = extent_of(view, name);
+  if (extent == 0) return nullptr;
+  const int64_t element_bytes = std::max(view.dtype.bits * view.dtype.lanes / 8, 1);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+  const auto [offset, storage_bytes] = place_of(tensor);
+  if (storage_bytes <= 0 || address == static_cast<uintptr_t>(offset) * element_bytes) {
+    throw py::value_error(std::string(name) + " has no storage");
+  }
+  if (offset < 0 || offset > kMaxElements || (offset + extent) * element_bytes > storage_bytes) {
+    throw py::value_error(std::string(name) + " reaches past the " + std::to_string(storage_bytes) +
+                          " bytes of its storage");
+  }
+  if ((address & (element_bytes - 1)) != 0) {
+    throw py::value_error(std::string(name) + " must be aligned to " + std::to_string(element_bytes) + " bytes");
+  }
+  return static_cast<uint8_t*>(view.data) + view.byte_offset;
+}
+
 }  // namespace
 
 std::string Device::name() const {
@@ -42,6 +83,7 @@ void connect_to_torch() {
     throw py::import_error("gllm_ext needs version 1 of DLPack's C exchange API, which torch has from 2.10");
   }
   tensor_class = reinterpret_cast<PyTypeObject*>(tensor.release().ptr());
+  connect_to_storages();
 }
 
 Device device_of(py::handle tensor, const char* name) { return device_of(view_of(tensor, name)); }
@@ -53,12 +95,21 @@ void* current_stream(Device device) {
 }
 
 dlpack::Tensor view_on(Device device, py::handle tensor, const char* name) {
-  const dlpack::Tensor view = view_of(tensor, name);
+  dlpack::Tensor view = view_of(tensor, name);
   if (device_of(view) != device) {
     throw py::value_error("tensors must be on one device, but " + std::string(name) + " is on " +
                           device_of(view).name() + ", not on " + device.name());
   }
+  view.data = first_element(view, tensor, name);
+  view.byte_offset = 0;
   return view;
+}
+
+void check_memory(const py::args& arguments) {
+  for (const py::handle argument : arguments) {
+    if (PyObject_TypeCheck(argument.ptr(), tensor_class) == 0) continue;
+    first_element(view_of(argument, "an operand"), argument, "an operand");
+  }
 }
 
 Tensor::Tensor(py::handle object, const char* name, Device device) : name_(name) {
@@ -69,8 +120,7 @@ Tensor::Tensor(py::handle object, const char* name, Device device) : name_(name)
     size_ *= view.shape[axis];
   }
   if (size_ > 0 && !is_contiguous) throw py::value_error(std::string(name) + " must be contiguous");
-  if (size_ > 0 && view.data == nullptr) throw py::value_error(std::string(name) + " has no storage");
-  data_ = size_ > 0 ? static_cast<uint8_t*>(view.data) + view.byte_offset : nullptr;
+  data_ = view.data;
   type_ = view.dtype;
 }
 

@@ -14,6 +14,9 @@ namespace gllm::bindings {
 inline constexpr dlpack::DataType kUint8{dlpack::TypeCode::unsigned_int, 8, 1};
 inline constexpr dlpack::DataType kInt64{dlpack::TypeCode::signed_int, 64, 1};
 
+// Far above any real tensor, and low enough for a size in bytes not to overflow.
+inline constexpr int64_t kMaxElements = int64_t{1} << 50;
+
 struct Device {
   dlpack::DeviceType type = dlpack::DeviceType::cpu;
   int index = 0;
@@ -27,7 +30,12 @@ void connect_to_torch();
 
 Device device_of(pybind11::handle tensor, const char* name);
 
+// All its elements are aligned and lie in its storage, and any product of its sizes is at most kMaxElements. `data` is
+// the first element, or null if there is none.
 dlpack::Tensor view_on(Device device, pybind11::handle tensor, const char* name);
+
+// Refuses, on any device, what view_on would. It passes over arguments that are not tensors.
+void check_memory(const pybind11::args& arguments);
 
 // The type must be f32, f16 or bf16.
 Real real_type_of(dlpack::DataType type, const char* name);

@@ -18,10 +18,17 @@ extern const Isa kIsa;
 std::span<const IsaChoice> built_isas() {
   // The builtin also checks that the operating system saves the registers. Whatever has AVX2 has F16C.
   static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  static const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                                 __builtin_cpu_supports("avx512vnni");
-  static const IsaChoice choices[] = {{&avx512::kIsa, has_avx512}, {&avx2::kIsa, has_avx2}};
+  [[maybe_unused]] static const bool has_avx512 =
+      has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  static const IsaChoice choices[] = {
+#ifndef GLLM_WITHOUT_AVX512
+      {&avx512::kIsa, has_avx512},
+#endif
+#ifndef GLLM_WITHOUT_AVX2
+      {&avx2::kIsa, has_avx2},
+#endif
+  };
   return choices;
 }
 

@@ -14,6 +14,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/interruption.h"
 #include "cpu/rounding.h"
 #include "cpu/sparse/kernels.h"
 #include "cpu/sparse/positions.h"
@@ -262,6 +263,7 @@ void run(const Isa& isa, std::span<const Linear> calls, bool is_gated, int threa
       work += tokens * call.weight.rows * call.weight.columns;
     }
     if (passes.empty()) return;
+    if (round > 0) allow_interruption();
     run_together(passes, is_gated, threads_for(work, threads));
   }
 }

@@ -8,7 +8,8 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad, _is_alias_of  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
-from gllm_ext._library import is_unobserved
+from gllm_ext._library import checking_tensors, is_unobserved
+from gllm_ext._native import check_memory
 from gllm_ext._operators.operands import check_devices, check_out
 
 Result = TypeVar("Result", Tensor, tuple[Tensor, Tensor])
@@ -46,8 +47,9 @@ class Operator(Generic[Result]):
         self._first = [str(parameter.type) for parameter in parameters].index("Tensor")
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._result_count = len(self._overload._schema.returns)
+        run = checking_tensors(schema, self._with_defaults(lambda *arguments: self._run(arguments)))
         for device in ("CPU", "CUDA"):
-            _library.impl(self.name, self._with_defaults(lambda *arguments: self._run(arguments)), device)
+            _library.impl(self.name, run, device)
         _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)
         torch.library.register_fake(self._overload, self._with_defaults(self._fake), lib=_library)
 
@@ -61,9 +63,11 @@ class Operator(Generic[Result]):
             and not first.is_meta
             and not (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
+            check_memory(*arguments)
             if out is None:
                 return self._run(arguments)  # type: ignore[no-any-return]
             results = self._checked_out(out, arguments)
+            check_memory(*results)
             if self._can_write(results, arguments):
                 self._fill(*arguments, *results)
                 torch.autograd.graph.increment_version(results)

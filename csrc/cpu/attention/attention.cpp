@@ -8,13 +8,15 @@
 #include <memory>
 
 #include "cpu/attention/task.h"
+#include "cpu/interruption.h"
 #include "cpu/threads.h"
 #include "gllm/real.h"
 
 namespace gllm::cpu {
 namespace {
 
-constexpr int64_t kPartKeys = 256;  // so that a few heads still keep all threads busy
+constexpr int64_t kPartKeys = 256;                           // so that a few heads still keep all threads busy
+constexpr int64_t kProductsBetweenStops = int64_t{1} << 32;  // of a thread: about a quarter of a second
 constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 
 class Tasks {
@@ -25,7 +27,7 @@ class Tasks {
         group_(call.heads / call.key_heads),
         rows_(call.queries * group_),
         pairs_(call.batch * call.key_heads),
-        threads_(threads_for(4 * pairs_ * rows_ * call.keys * call.head_dim, threads)),
+        threads_(threads_for(4 * pairs_ * rows_ * std::min(call.keys, kWorkPerThread) * call.head_dim, threads)),
         scratch_floats_(round_up(kernels.scratch_floats(call.head_dim), kLineFloats)),
         workspace_(std::make_unique_for_overwrite<float[]>(threads_ * scratch_floats_ + kLineFloats)) {}
 
@@ -33,8 +35,18 @@ class Tasks {
 
   void run_by_rows() const {
     const int64_t blocks = ceil_div(rows_, kernels_.block_rows);
+    const int64_t block_products = kernels_.block_rows * std::max<int64_t>(call_.keys, 1) * call_.head_dim;
+    const int64_t run = threads_ * ceil_div(kProductsBetweenStops, block_products);
+    for (int64_t begin = 0; begin < pairs_ * blocks; begin += run) {
+      if (begin > 0) allow_interruption();
+      run_blocks(begin, std::min(begin + run, pairs_ * blocks), blocks);
+    }
+  }
+
+  // Each pair has so many `blocks`.
+  void run_blocks(int64_t begin, int64_t end, int64_t blocks) const {
 #pragma omp parallel for num_threads(threads_) schedule(dynamic) if (threads_ > 1)
-    for (int64_t index = 0; index < pairs_ * blocks; ++index) {
+    for (int64_t index = begin; index < end; ++index) {
       // A head's blocks follow each other while its keys are in the cache, and the one that sees most of them is first.
       const int64_t first = (blocks - 1 - index % blocks) * kernels_.block_rows;
       const int64_t rows = std::min<int64_t>(kernels_.block_rows, rows_ - first);

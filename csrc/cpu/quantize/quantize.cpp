@@ -7,6 +7,7 @@
 #include <cmath>
 #include <vector>
 
+#include "cpu/interruption.h"
 #include "cpu/quantize/recipes.h"
 #include "cpu/threads.h"
 #include "gllm/real.h"
@@ -18,6 +19,8 @@ extern const Quantizers kQuantizers;
 }
 
 namespace {
+
+constexpr int64_t kWeightsBetweenStops = 1 << 21;  // of a thread
 
 const Quantizers& quantizers_of(const Isa* isa) { return isa != nullptr ? *isa->quantizers : portable::kQuantizers; }
 
@@ -37,10 +40,15 @@ int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8
   std::vector<Vector> scratch(threads * share);
 
   int64_t first_bad = kAllFit;
+  const int64_t run_rows = threads * round_up(ceil_div(kWeightsBetweenStops, weight.columns), kMaxLanes);
+  for (int64_t begin = 0; begin < weight.rows && first_bad == kAllFit; begin += run_rows) {
+    if (begin > 0) allow_interruption();
+    const int64_t end = std::min(begin + run_rows, weight.rows);
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(min : first_bad)
-  for (int64_t row = 0; row < weight.rows; row += kMaxLanes) {
-    const Band band{weight, row, codes, scales, &scratch[omp_get_thread_num() * share]};
-    first_bad = std::min(first_bad, quantizer(recipe, band));
+    for (int64_t row = begin; row < end; row += kMaxLanes) {
+      const Band band{weight, row, codes, scales, &scratch[omp_get_thread_num() * share]};
+      first_bad = std::min(first_bad, quantizer(recipe, band));
+    }
   }
   return first_bad == kAllFit ? -1 : first_bad;
 }

@@ -83,7 +83,7 @@ class Query {
 
 void attention(const Attention& call, int threads) {
   const int64_t rows = call.batch * call.heads * call.queries;
-  parallel_for(rows, threads_for(rows * call.keys * call.head_dim, threads),
+  parallel_for(rows, threads_for(rows * std::min(call.keys, kWorkPerThread) * call.head_dim, threads),
                [&](int64_t row) { Query(call, row).attend(); });
 }
 

@@ -5,6 +5,7 @@
 #include <numbers>
 #include <vector>
 
+#include "cpu/interruption.h"
 #include "cpu/repack.h"
 #include "cpu/rounding.h"
 #include "cpu/sparse/positions.h"
@@ -88,6 +89,7 @@ void linear(const Linear& call, int threads, const uint8_t* positions) {
   const PackedMatrix& weight = call.weight;
   std::vector<float> x(std::min<int64_t>(kTokenBatch, call.tokens) * weight.columns);
   for (int64_t token = 0; token < call.tokens; token += kTokenBatch) {
+    if (token > 0) allow_interruption();
     const int64_t tokens = std::min<int64_t>(kTokenBatch, call.tokens - token);
     for (int64_t t = 0; t < tokens; ++t) {
       TokenRounder(call, positions != nullptr, token + t).round(0, weight.columns, &x[t * weight.columns]);

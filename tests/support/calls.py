@@ -1,0 +1,234 @@
+"""A sound call of every native function and of every operator, and ways to spoil their arguments."""
+
+import functools
+import math
+import warnings
+from unittest import mock
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gllm_ext
+from gllm_ext import _native, ops
+from support.blocks import random_weight
+from support.sparse import random_2_4
+
+NATIVE_FUNCTIONS = sorted(name for name, value in vars(_native).items() if type(value) is type(len))
+
+
+def operator_names():
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name.removeprefix("gllm_ext::") for name in names if name.startswith("gllm_ext::"))
+
+
+def lookup_weight(rows, columns):
+    """With a table and one outlier for each row."""
+    return gllm_ext.QuantizedTensor.from_parts(
+        "squeeze4",
+        (rows, columns),
+        codes=torch.randint(256, (rows, -(-columns // 8) * 4), dtype=torch.uint8)[:, : -(-columns // 2)],
+        tables=torch.randn(rows, 16),
+        outlier_starts=torch.arange(rows + 1),
+        outlier_columns=torch.randint(columns, (rows,)),
+        outlier_values=torch.randn(rows),
+    )
+
+
+def block_arguments(batch=2, tokens=3, past=2, heads=2, key_heads=1, head_dim=16, inner=32, kept=2, format="q8_0"):
+    """Of _native.run_block."""
+    hidden = 32
+
+    def layer(rows, columns):
+        return [random_weight(format, rows, columns)[0]._packed, format, [rows, columns], torch.randn(rows), "auto"]
+
+    qkv = [layer(count * head_dim, hidden) for count in (heads, key_heads, key_heads)]
+    norms = [[torch.randn(size), 1e-5] for size in (hidden, head_dim, head_dim, hidden, hidden, hidden)]
+    cos, sin = (torch.randn(1, tokens, head_dim // 2 * 2) for _ in range(2))
+    keys, values = (torch.randn(batch, key_heads, past + tokens, head_dim) for _ in range(2))
+    return [
+        torch.randn(batch, tokens, hidden), qkv, layer(hidden, heads * head_dim),
+        [layer(inner, hidden), layer(inner, hidden)], layer(hidden, inner), norms, 0.0, "silu", cos, sin, keys, values,
+        torch.ones(batch, 1, tokens, past + tokens, dtype=torch.bool), 0.25, 0.0, torch.empty(batch, kept, hidden), 2,
+    ]  # fmt: skip
+
+
+def _use_the_library():
+    x, y, row, ids = torch.randn(3, 64), torch.randn(3, 64), torch.randn(64), torch.tensor([0, 2, 1])
+    matrix, importance = torch.randn(20, 64), torch.rand(64)
+    weight = gllm_ext.quantize(matrix, "q4_0", importance=importance)
+    weight.to_blocks()
+    gllm_ext.quantize(matrix, "int4", group_size=32, importance=importance)
+    sparse = gllm_ext.sparse.compress(random_2_4(20, 64), "f16")
+    sparse.to_parts()
+    for each in (weight, sparse, lookup_weight(20, 64)):
+        gllm_ext.linear(x, each, torch.randn(20), activation="silu", precision="int8")
+        torch.nn.functional.embedding(ids, each)
+        each.dequantize()
+    ops.grouped_linear(x, gllm_ext.quantize(torch.randn(3, 20, 64), "q8_0"), ids[:, None])
+
+    for unary in (ops.silu, ops.relu, ops.tanh, ops.exp, ops.gelu, ops.softmax):
+        unary(x)
+    for binary in (ops.vec_dot, ops.vec_add, ops.vec_sub, ops.vec_mul, ops.swiglu, ops.gemm_bt):
+        binary(x, y)
+    for fold in (ops.vec_sum, ops.vec_max, ops.vec_sum_squares):
+        fold(x)
+    ops.vec_scale(x, 2.0)
+    ops.vec_axpy(2.0, x, y)
+    ops.add_rms_norm(x, y, row, 1e-5)
+    ops.rms_norm(x, row, 1e-5)
+    ops.layer_norm(x, row, row.clone(), 1e-5)
+    cos, sin = torch.randn(5, 4), torch.randn(5, 4)
+    ops.rope_with_pos(torch.randn(3, 2, 8), cos, sin, ids)
+    ops.rope(torch.randn(3, 2, 8), cos, sin)
+    ops.gemv(x, row)
+    ops.gemm(x, matrix.T)
+    ops.gemm_bias(x, matrix.T, torch.randn(20))
+    ops.gemm_bias_act(x, matrix.T, torch.randn(20), "relu")
+    for queries in (1, 20):
+        q, k, v = torch.randn(2, 2, queries, 16), torch.randn(2, 1, 24, 16), torch.randn(2, 1, 24, 16)
+        ops.attention(q, k, v, mask=torch.randn(2, 1, queries, 24), key_lengths=torch.tensor([24, 21]), window=9)
+
+
+@functools.cache
+def native_calls():
+    """By name, the arguments of some calls, each with another set of optional tensors or another size."""
+    calls = {name: {} for name in NATIVE_FUNCTIONS}
+
+    def recording(name, function):
+        def record(*arguments):
+            calls[name].setdefault(_outline(arguments), list(arguments))
+            return function(*arguments)
+
+        return record
+
+    torch.manual_seed(0)
+    with mock.patch.multiple(_native, **{name: recording(name, getattr(_native, name)) for name in calls}):
+        _use_the_library()
+        with mock.patch.dict("os.environ", GLLM_CPU_ISA=""):
+            _native.run_block(*block_arguments())
+        _native.normalize_importance(torch.rand(8), torch.empty(8))
+        _native.ask_for_huge_pages(torch.empty(64, dtype=torch.uint8))
+        _native.gemm_tilings("sm80", "q4_0", "f16", False)
+        _native.gemv_shape("q4_0", "f16", 1, 20, 64, 80, 108)
+        _native.decoding_instructions("q4_0")
+        _native.formats(), _native.isas(), _native.isa_name()
+    return {name: list(found.values()) for name, found in calls.items()}
+
+
+@functools.cache
+def operator_calls():
+    calls = {name: {} for name in operator_names()}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function.namespace == "gllm_ext":
+                name = function.name().removeprefix("gllm_ext::")
+                calls[name].setdefault((_outline(arguments), *(a for a in arguments if type(a) is str)), [*arguments])
+            return function(*arguments, **keywords or {})
+
+    torch.manual_seed(0)
+    with Recorder():
+        _use_the_library()
+    return {name: list(found.values()) for name, found in calls.items()}
+
+
+def _outline(arguments):
+    return tuple(a.shape if isinstance(a, torch.Tensor) and a.dim() == 4 else a is None for a in arguments)
+
+
+class _Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), keywords=None):
+        raise NotImplementedError("a wrapper that does nothing")
+
+
+def hollow_tensors(like):
+    """Tensors of the same shape and type, without the memory that those promise."""
+    count, size = like.numel(), like.element_size()
+
+    def after_one(flat):  # An offset makes an address that is not null.
+        return flat[1:].view(like.shape)
+
+    def with_storage_of(nbytes):
+        tensor = after_one(like.new_zeros(count + 1))
+        tensor.untyped_storage().resize_(nbytes)
+        return tensor
+
+    yield "freed", with_storage_of(0)
+    yield "a byte short", with_storage_of((count + 1) * size - 1)
+    yield "meta", like.to("meta")
+    yield "zero", after_one(torch._efficientzerotensor(count + 1, dtype=like.dtype))
+    yield "functional", torch._to_functional_tensor(after_one(like.new_zeros(count + 1)))
+    strides = like.contiguous().stride()
+    yield "wrapper", torch.Tensor._make_wrapper_subclass(_Wrapper, like.shape, strides, 64, dtype=like.dtype)
+    yield "sparse", like.new_zeros(like.shape).to_sparse()
+    with warnings.catch_warnings(), FakeTensorMode():
+        fake = after_one(torch.empty(count + 1, dtype=like.dtype))
+    yield "fake", fake
+
+
+def misaligned(tensor, by=1):
+    room = torch.frombuffer(bytearray(tensor.nbytes + by), dtype=tensor.dtype, offset=by, count=tensor.numel())
+    room.numpy(force=True)[:] = tensor.flatten().numpy()
+    return room.view(tensor.shape)
+
+
+def other_values(value):
+    """Most are wrong, and some are only unusual."""
+    yield from (None, "?", object())
+    if isinstance(value, torch.Tensor):
+        yield from _other_tensors(value)
+    elif isinstance(value, bool):
+        yield not value
+    elif isinstance(value, int):
+        yield from (0, 1, -1, value - 1, value + 1, 2 * value, value // 2, -value, 2**40, 2**40 + value)
+        yield from (2**50, 2**62, 2**63 - 1, -(2**63), 2**64)
+    elif isinstance(value, float):
+        yield from (0.0, -1.0, 1e-45, 1e300, math.inf, math.nan)
+    elif isinstance(value, str):
+        yield from ("", value + "\0", "f32", "q6_k", "iq1_s", "fp8_e4m3", "nvfp4", "squeeze3", "_int4x128", "int1")
+        yield from ("exact", "add", "dot", "gelu", "sm70", "sm120", "sm100a", "f16:2of4")
+    elif isinstance(value, torch.dtype):
+        yield from (torch.bfloat16, torch.float64, torch.uint8)
+    elif isinstance(value, list):
+        yield from ([], value[:1], value + value)
+    if value is None:
+        yield from (torch.zeros(1), torch.zeros(3, dtype=torch.int64))
+
+
+def _other_tensors(tensor):
+    for dtype in (torch.float64, torch.float16, torch.uint8, torch.bool, torch.int32, torch.int64, torch.complex64):
+        yield tensor.to(dtype, copy=True)
+    yield from (tensor.new_zeros(()), tensor.flatten().clone(), tensor[None], misaligned(tensor))
+    yield tensor.new_zeros(()).expand(tensor.shape)
+    yield torch.stack([tensor, tensor], -1)[..., 0]
+    yield tensor.new_zeros(()).expand([2 ** (62 // max(tensor.dim(), 1))] * tensor.dim())
+    for axis, size in enumerate(tensor.shape):
+        for other in {0, 1, size - 1, size + 1, 2 * size}:
+            yield tensor.new_zeros((*tensor.shape[:axis], other, *tensor.shape[axis + 1 :]))
+        empty = [0 if other == axis else 2 ** (48 // tensor.dim()) for other in range(tensor.dim())]
+        yield tensor.new_zeros(0).as_strided(empty, [2**60] * tensor.dim())
+    if tensor.is_floating_point():
+        yield from (torch.full_like(tensor, fill) for fill in (math.nan, math.inf, -3e38, 1e-44))
+    elif tensor.dtype == torch.uint8:
+        yield from (torch.full_like(tensor, 255), torch.randint_like(tensor, 256))
+    elif tensor.dtype == torch.int64:
+        yield from (torch.full_like(tensor, fill) for fill in (-1, 2**32, 2**63 - 1, -(2**63)))
+
+
+def places(arguments, path=()):
+    """Each argument, and each item of those that are lists, after the indices that lead to it."""
+    for index, value in enumerate(arguments):
+        yield (*path, index), value
+        if isinstance(value, list):
+            yield from places(value, (*path, index))
+
+
+def replaced(arguments, path, value):
+    index, *rest = path
+    return [*arguments[:index], replaced(arguments[index], rest, value) if rest else value, *arguments[index + 1 :]]
+
+
+def copied(arguments):
+    return [copied(a) if isinstance(a, list) else a.clone() if isinstance(a, torch.Tensor) else a for a in arguments]
