@@ -16,6 +16,7 @@ from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.decoder import fuse
 from gllm_ext._models.experts import replace_experts
 from gllm_ext._models.packing import plan_formats, read_packed
+from gllm_ext._models.rotary_lock import lock_changing_frequencies
 from gllm_ext._tensor import QuantizedTensor
 
 
@@ -48,6 +49,7 @@ def assemble(
     model.generation_config = blueprint.generation_config
     guard_save_pretrained(model)
     fuse(model)
+    lock_changing_frequencies(model)
     model.eval()
     return model
 
