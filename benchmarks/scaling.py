@@ -47,6 +47,7 @@ def small_model():
     config = transformers.LlamaConfig(
         vocab_size=1024, hidden_size=512, intermediate_size=1536, num_hidden_layers=2, num_attention_heads=8
     )
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         return gllm_ext.load_model(folder, quantize="q4_k")

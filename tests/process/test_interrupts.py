@@ -90,10 +90,8 @@ def _pythons_own_handler():
 )
 def test_a_command_stops_at_once_and_quietly(small_llama, tmp_path, monkeypatch, capsys, command, function):
     calls = ctrl_c_at_call(monkeypatch, function, 3)
-    rest = (
-        ["Hello", "--quantize", "q8_0"] if command == "generate" else [str(tmp_path / "out.gguf"), "--format", "q8_0"]
-    )
-    assert main([command, str(small_llama), *rest]) == 130
+    rest = ["Hello", "--quantize"] if command == "generate" else [str(tmp_path / "out.gguf"), "--format"]
+    assert main([command, str(small_llama), *rest, "q8_0"]) == 130
     assert len(calls) == 3
     assert "Traceback" not in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

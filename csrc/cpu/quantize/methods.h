@@ -54,13 +54,13 @@ GLLM_LANEWISE void round_to_span(Group block, int top, Fields& out) {
 
 GLLM_LANEWISE void round_to_bytes(Group block, Floats largest, Fields& out) {
   out.scale = largest / 127;
-  Ints sum = {};
+  Words sum = {};  // It wraps in a block with NaN, which is then refused.
   write_codes(block, out.codes, [&sum, inverse = inverse_of(out.scale)](Floats x) {
     const Ints code = truncate(x * inverse + with_sign(splat(0.49999997f), x));  // half away from zero
-    sum += code;
+    sum += as<Words>(code);
     return code;
   });
-  out.sum = to_float(sum) * out.scale;
+  out.sum = to_float(as<Ints>(sum)) * out.scale;
 }
 
 // The sums are left in sub_scales.
