@@ -17,6 +17,7 @@ from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.decoder import fuse
 from gllm_ext._models.experts import replace_experts
 from gllm_ext._models.packing import plan_formats, read_packed
+from gllm_ext._models.rotary_lock import lock_changing_frequencies
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._transformers import prepare_save_pretrained
 
@@ -59,6 +60,7 @@ def assemble(
     if sharding is not None:
         sharding.connect(model)
     fuse(model)
+    lock_changing_frequencies(model)
     model.eval()
     return model
 

@@ -1,4 +1,4 @@
-"""Models of one layer that need no converter, and the float twin of any packed model."""
+"""Small models that need no converter, and the float twin of any packed model."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ import transformers
 import gllm_ext
 from support.parts import gptq_layer
 from support.sparse import random_sparse_weight
-from support.tiny_models import SHARED, _save_tokenizer, _workspace, random_model
+from support.tiny_models import SHARED, SPECS, _save_tokenizer, _workspace, random_model
 
 _SETTINGS = {"llama": {"tie_word_embeddings": True}, "mixtral": {"num_local_experts": 4}}
 
@@ -58,3 +58,12 @@ def float_twin(model):
 def run_example(name, *arguments):
     with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
         return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
+
+
+def save_small_model(name, folder, **changes):
+    """One of tiny_models' kinds, as safetensors."""
+    model_type, settings = SPECS[name]
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHARED | settings | changes))
+    random_model(config).save_pretrained(folder)
+    _save_tokenizer(folder)
+    return folder
