@@ -10,8 +10,8 @@ import torch
 
 from gllm_ext._checkpoints.gguf import index_gguf
 from gllm_ext._checkpoints.json_files import read_json_object
-from gllm_ext._checkpoints.safetensors import index_safetensors
-from gllm_ext._checkpoints.stored import StoredTensor
+from gllm_ext._checkpoints.packed import index_packed
+from gllm_ext._checkpoints.stored import Stored
 from gllm_ext._cli.options import GGUF_FILE_HELP, SOURCE_HELP
 from gllm_ext._cli.terminal import printable
 from gllm_ext._devices import DeviceInfo, cuda_targets, device_info, usable_gpus
@@ -110,8 +110,9 @@ def _memory(device: DeviceInfo) -> str:
 
 def _describe_checkpoint(source: str, gguf_file: str | None) -> None:
     path = locate(source, gguf_file)
+    tensors: Mapping[str, Stored]
     if path.is_dir():
-        metadata, tensors = read_json_object(path / "config.json"), index_safetensors(path)
+        metadata, tensors = read_json_object(path / "config.json"), index_packed(path)
     else:
         metadata, tensors = index_gguf(path)
     _print_section("Metadata", {key: _abridge(value) for key, value in metadata.items()})
@@ -123,7 +124,7 @@ def _describe_checkpoint(source: str, gguf_file: str | None) -> None:
     _print_section("Tensors", totals | {"total": _totals(tensors.values())})
 
 
-def _totals(tensors: Collection[StoredTensor]) -> str:
+def _totals(tensors: Collection[Stored]) -> str:
     weights = sum(math.prod(tensor.shape) for tensor in tensors)
     nbytes = sum(tensor.nbytes for tensor in tensors)
     bits = 8 * nbytes / max(weights, 1)
