@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gllm_ext._cli.chat import as_chat
-from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int
+from gllm_ext._cli.options import add_model_arguments, check_tokens, encode, load, positive_int
 from gllm_ext._models import load_tokenizer
 
 if TYPE_CHECKING:
@@ -75,9 +75,9 @@ def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str, *, raw: bool) -> li
         raise ValueError("the prompt is not valid UTF-8") from error
 
     if raw or not tokenizer.chat_template:
-        ids = tokenizer.encode(prompt)
+        ids = encode(tokenizer, prompt)
     else:
-        ids = tokenizer.encode(as_chat(tokenizer, prompt), add_special_tokens=False)  # Templates write their own BOS.
+        ids = encode(tokenizer, as_chat(tokenizer, prompt), add_special_tokens=False)  # Templates write their own BOS.
     if not ids:
         raise ValueError("the prompt is empty")
-    return list(ids)
+    return ids

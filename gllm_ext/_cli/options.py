@@ -14,7 +14,7 @@ from gllm_ext._models import load_model
 from gllm_ext._options import PRECISIONS
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 SOURCE_HELP = "a GGUF file, a folder or a Hugging Face hub id"
 GGUF_FILE_HELP = "which GGUF file of a folder or hub repository to use"
@@ -54,6 +54,13 @@ def load(arguments: argparse.Namespace) -> PreTrainedModel:
     size = sum(parameter.nbytes for parameter in model.parameters())
     print(f"Loaded {size / 1e9:.2f} GB of weights in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     return model
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    try:
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    except Exception as error:  # The tokenizers package has no narrower type, as for a missing unknown token.
+        raise FormatError(f"the model's tokenizer failed on the text: {error}") from error
 
 
 def check_tokens(model: PreTrainedModel, ids: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 
-from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int
+from gllm_ext._cli.options import add_model_arguments, check_tokens, encode, load, positive_int
 from gllm_ext._models import load_tokenizer
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _read(path: Path) -> str:
 
 def _cut(tokenizer: PreTrainedTokenizerBase, text: str, context: int) -> torch.Tensor:
     """As many whole chunks as the text fills, `[chunks, tokens]`. A short text is one short chunk."""
-    ids = torch.tensor(tokenizer.encode(text, verbose=False))
+    ids = torch.tensor(encode(tokenizer, text))
     length = min(context, len(ids))
     if length < _SHORTEST_CHUNK:
         raise ValueError(

@@ -32,6 +32,7 @@ def folder_tokenizer(folder: Path, blamed: Path | None = None) -> PreTrainedToke
         raise FormatError(f"{folder} holds no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
     with blame_file(blamed or folder, "tokenizer"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, **safe_arguments(folder))
+        tokenizer.decode(tokenizer("")["input_ids"])  # Some settings are looked at only on first use.
     if isinstance(tokenizer.chat_template, dict):
         check_template_names(blamed or folder, tokenizer.chat_template)
     return tokenizer

@@ -160,6 +160,7 @@ def test_sizes_that_are_not_used_cost_nothing(capped, folder):
         ("tokenizer.json", {"model": {"type": "BPE", "vocab": {"a": 2**31}, "merges": []}}, "token id 2147483648"),
         ("tokenizer_config.json", {"fast_tokenizer_files": ["../tokenizer.1.0.json"]}, "would name other files"),
         ("tokenizer_config.json", {"tokenizer_class": "T5Tokenizer", "extra_ids": 2**31}, "'extra_ids' is"),
+        ("tokenizer_config.json", {"model_max_length": []}, "cannot use its tokenizer"),
         ("tokenizer_config.json", {"vocab": "../vocab.json"}, "would name other files"),
     ],
 )

@@ -157,6 +157,12 @@ def test_a_tokenizer_with_more_tokens_than_the_model(run, folder):
     assert "gave token 5000" in run("generate", folder, "Hi", status=1).err
 
 
+def test_a_tokenizer_that_fails_on_the_prompt(run, originals, tmp_path):
+    folder = shutil.copytree(originals["llama"], tmp_path / "model")
+    edit_json(folder / "tokenizer.json", model={"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"})
+    assert "tokenizer failed on the text" in run("generate", folder, "Hi", status=1).err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_configuration_as_windows_saves_it(run, folder, encoding):
     expected = run("generate", folder, "Hi", "--max-new-tokens", 8).out
