@@ -37,6 +37,7 @@ def folder_tokenizer(folder: Path, blamed: Path | None = None) -> PreTrainedToke
             stated = Tokenizer.from_file(str(folder / "tokenizer.json"))
             for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
                 setattr(tokenizer.backend_tokenizer, step, getattr(stated, step))
+        tokenizer.decode(tokenizer("")["input_ids"])  # Some settings are looked at only on first use.
     if isinstance(tokenizer.chat_template, dict):
         check_template_names(blamed or folder, tokenizer.chat_template)
     return tokenizer
