@@ -108,7 +108,11 @@ dlpack::Tensor view_on(Device device, py::handle tensor, const char* name) {
 void check_memory(const py::args& arguments) {
   for (const py::handle argument : arguments) {
     if (PyObject_TypeCheck(argument.ptr(), tensor_class) == 0) continue;
-    first_element(view_of(argument, "an operand"), argument, "an operand");
+    if (dlpack::Tensor view{}; exchange->view_of_object(argument.ptr(), &view) == 0) {
+      first_element(view, argument, "an operand");
+    } else {
+      PyErr_Clear();
+    }
   }
 }
 

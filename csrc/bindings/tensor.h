@@ -34,7 +34,7 @@ Device device_of(pybind11::handle tensor, const char* name);
 // the first element, or null if there is none.
 dlpack::Tensor view_on(Device device, pybind11::handle tensor, const char* name);
 
-// Refuses, on any device, what view_on would. It passes over arguments that are not tensors.
+// Refuses a dense tensor, on any device, that lacks memory which it claims. Other arguments are left to later checks.
 void check_memory(const pybind11::args& arguments);
 
 // The type must be f32, f16 or bf16.

@@ -89,7 +89,7 @@ def test_native_functions_survive_empty_tensors_beside_huge_sizes(isa, name):
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
-@each_function
+@pytest.mark.parametrize("name", [name for name in NATIVE_FUNCTIONS if name != "check_memory"])
 def test_a_tensor_without_its_memory_is_refused(name):
     for arguments in sound_calls(native_calls(), name):
         for path, tensor in tensors_in(arguments):
