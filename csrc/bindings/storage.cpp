@@ -49,7 +49,7 @@ void connect_to_storages() {
 }
 
 Place place_of(py::handle tensor) {
-  void* handle = words_of(tensor) + tensor_word;
+  void* handle = static_cast<void*>(words_of(tensor) + tensor_word);
   Place place{};
   if (query_offset(handle, &place.offset) != 0 || query_storage_bytes(handle, &place.storage_bytes) != 0) return {};
   return place;

@@ -29,6 +29,8 @@ def linear(
     check_precision(precision)
     check_dtype(x.dtype, "x")
     _, bits, rows, columns = weight
+    if columns < 1:
+        raise ValueError(f"a row with a table needs at least one weight, not {columns}")
     tokens = x.numel() // columns
     x, out = x.view(tokens, columns), out.view(tokens, rows)
     if precision not in ("auto", "exact"):

@@ -1,5 +1,6 @@
 """Python threads that share weights."""
 
+import pickle
 import runpy
 import sys
 import threading
@@ -52,6 +53,13 @@ def test_each_thread_gets_what_it_would_alone(name, tmp_path, switch_interval):
     switch_interval(1e-5)
     actual = together(generate)  # first, so that the threads also meet in whatever is set up lazily
     torch.testing.assert_close(actual, [generate(index) for index in range(THREADS)], rtol=0, atol=0)
+
+
+def test_a_locked_rotary_embedding_is_still_pickled_and_compiled(tmp_path):
+    rotary = gllm_ext.load_model(save_small_model("phi3", tmp_path)).model.rotary_emb
+    inputs = torch.zeros(1), torch.arange(70)[None]
+    compiled = torch.compile(pickle.loads(pickle.dumps(rotary)), fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(*inputs), rotary(*inputs))
 
 
 def test_kernels_release_the_gil(switch_interval):

@@ -207,7 +207,7 @@ def _other_tensors(tensor):
     for axis, size in enumerate(tensor.shape):
         for other in {0, 1, size - 1, size + 1, 2 * size}:
             yield tensor.new_zeros((*tensor.shape[:axis], other, *tensor.shape[axis + 1 :]))
-        empty = [0 if other == axis else 2 ** (48 // tensor.dim()) for other in range(tensor.dim())]
+        empty = [0 if other == axis else 2 ** (48 // (tensor.dim() - 1)) for other in range(tensor.dim())]
         yield tensor.new_zeros(0).as_strided(empty, [2**60] * tensor.dim())
     if tensor.is_floating_point():
         yield from (torch.full_like(tensor, fill) for fill in (math.nan, math.inf, -3e38, 1e-44))
