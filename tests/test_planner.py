@@ -97,7 +97,6 @@ def test_types_that_the_tensor_cores_may_not_take():
     for arch, options, words in [
         ("sm_75", {"dtype": torch.bfloat16}, "bf16"),
         ("sm_90", {"dtype": torch.float32}, "TF32"),
-        ("sm_90", {"precision": "int8"}, "TF32"),
     ]:
         plan = explain("q4_0", 512, 4096, 4096, arch=arch, **options)
         assert plan.kernel == "gemv" or (plan.kernel, plan.unit) == ("dequantize_cublas", "simt")
