@@ -16,7 +16,13 @@ assert "transformers" not in sys.modules
 assert "gllm_ext._native_cuda" not in sys.modules
 assert not torch.cuda.is_initialized()
 assert len(set(re.findall(r"/\S*lib[gi]?omp\S*", Path("/proc/self/maps").read_text()))) == 1, "a second pool of threads"
-for pattern in ("gllm_ext/py.typed", "gllm_ext/_native.pyi", "gllm_ext/include/gllm/sync.cuh", "*/licenses/NOTICES.md"):
+for pattern in (
+    "gllm_ext/py.typed",
+    "gllm_ext/_native.pyi",
+    "gllm_ext/include/gllm/sync.cuh",
+    "*/licenses/NOTICES.md",
+    "_gllm_ext_command.py",
+):
     assert list(folder.glob(pattern)), f"{pattern} is missing"
 
 weight, x = gllm_ext.quantize(torch.randn(48, 256), "q4_k"), torch.randn(5, 256)
