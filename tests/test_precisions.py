@@ -102,7 +102,7 @@ def test_nan_and_infinity_spoil_their_own_token_and_no_other(isa, precision, poi
 
 @each_precision
 def test_runs_follow_the_layout(precision):
-    for layout in (*FORMATS, "squeeze3", "squeeze4", "f16:2of4", "_int8x128:2of4", "nvfp4:2of4"):
+    for layout in (*FORMATS, "squeeze3", "squeeze4", "f16:2of4", "_e4m3x128:2of4", "_fp4x128:2of4"):
         assert rounding.run_length(precision, layout) == run_of(precision, layout), layout
 
 

@@ -31,7 +31,7 @@ def declared(path):
 def bound(module):
     def arguments(member):
         is_function = callable(member) and not isinstance(member, type)
-        return len(re.findall(r"\barg\d+:", member.__doc__)) if is_function else None
+        return len(re.findall(r"[( ]\w+: ", member.__doc__)) if is_function else None
 
     return {name: arguments(member) for name, member in vars(module).items() if not name.startswith("_")}
 

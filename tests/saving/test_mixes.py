@@ -57,8 +57,8 @@ def test_both_ways_of_quantizing_give_one_mix_which_a_file_names(tmp_path):
     assert (last.self_attn.v_proj.weight.format, last.mlp.down_proj.weight.format) == ("q6_k", "q8_0")
     assert model.lm_head.weight.format == "q6_k"
     assert_same_weights(quantize_model(original, "q4_k_m"), model)
-    with pytest.raises(NotImplementedError, match="save_model"):
-        original.save_pretrained(tmp_path)
+    original.save_pretrained(tmp_path / "packed")
+    assert_same_weights(load_model(tmp_path / "packed"), model)
 
     save_model(model, tmp_path / "m.gguf", tokenizer=gllm_ext.load_tokenizer(tiny_model("llama3").f32))
     assert fields_of(tmp_path / "m.gguf")["general.file_type"][1] == gguf.LlamaFileType.MOSTLY_Q4_K_M

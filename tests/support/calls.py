@@ -66,6 +66,8 @@ def _use_the_library():
         torch.nn.functional.embedding(ids, each)
         each.dequantize()
     ops.grouped_linear(x, gllm_ext.quantize(torch.randn(3, 20, 64), "q8_0"), ids[:, None])
+    stack = gllm_ext.quantize(torch.randn(3, 16, 64), "q8_0")
+    torch.ops.gllm_ext.transposed_product(torch.randn(len(ids), 1, 16), stack._packed, "q8_0", 3, 16, 64, ids[:, None])
 
     for unary in (ops.silu, ops.relu, ops.tanh, ops.exp, ops.gelu, ops.softmax):
         unary(x)
