@@ -53,9 +53,9 @@ else:
     def __getattr__(name: str) -> object:
         if name != "GllmConfig":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from gllm_ext._models import _require_extra
+        from gllm_ext._models import require_extra
 
-        _require_extra()
+        require_extra()
         from gllm_ext._transformers.quantizer import GllmConfig
 
         return GllmConfig

@@ -16,7 +16,7 @@ from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._transformers import prepare_save_pretrained
-from gllm_ext._weights import check_finite, floats_of, is_rounded, quantize_named
+from gllm_ext._weights import as_parameter, check_finite, floats_of, frozen_matrix, is_rounded, quantize_named
 
 _NOTABLE_SHARE = 0.1  # of the weights; a patch embedding or a table of positions is less
 _TRANSFORMERS_EXPERTS = ("MixtralExperts", "Qwen3MoeExperts")
@@ -44,7 +44,7 @@ def can_pack(module: Module) -> bool:
 def adopt(module: Module, weight: QuantizedTensor, precision: str = "auto") -> Module:
     """Gives a layer a packed weight in place, so that its hooks and every reference to it stay valid."""
     layer: Any = module
-    layer.weight = nn._frozen(weight)
+    layer.weight = frozen_matrix(weight)
     if isinstance(module, torch.nn.Linear) or is_conv1d(module):
         layer.__class__ = nn.Linear
         layer.out_features, layer.in_features = weight.shape
@@ -150,7 +150,7 @@ def quantize_model(
             continue
         outcomes[names[0]] = formats.get(names[0])
         if (result := _pack(names[0], matrices[weight], outcomes[names[0]], max_error, precision)) is not None:
-            packed |= dict.fromkeys(names, nn._as_parameter(result))
+            packed |= dict.fromkeys(names, as_parameter(result))
 
     # A layer of experts takes all its stacks packed, so those that stay floats are packed as they are.
     packed_experts = {
@@ -208,7 +208,7 @@ def _pack(
 def _as_it_is(stack: torch.Tensor) -> QuantizedTensor:
     if not isinstance(stack, QuantizedTensor):
         stack = quantize(stack, FORMAT_OF_DTYPE[stack.dtype])
-    return nn._as_parameter(stack)
+    return as_parameter(stack)
 
 
 def _join(module_name: str, attribute: str) -> str:

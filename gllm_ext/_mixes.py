@@ -5,10 +5,11 @@ The facts are those of llama.cpp's `src/llama-quant.cpp`, for a run without an i
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gllm_ext._formats import format_info, writable_format_info
+from gllm_ext._text import abridged
 
 
 @dataclass(frozen=True)
@@ -142,12 +143,7 @@ def warn_of_misfits(recipe: str, outcomes: Mapping[str, str | None], stacklevel:
         if outcome != recipe:
             names = [name for name in outcomes if outcomes[name] == outcome]
             fate = f"quantized to {outcome}" if outcome else "left unquantized"
-            warnings.warn(f"{fate}, since {cause}: {_abridge(names)}", stacklevel=stacklevel + 1)
-
-
-def _abridge(names: Collection[str], shown: int = 4) -> str:
-    listed = ", ".join(list(names)[:shown])
-    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
+            warnings.warn(f"{fate}, since {cause}: {abridged(names, 4)}", stacklevel=stacklevel + 1)
 
 
 def _mix(name: str, matrices: Sequence[Matrix], config: object) -> list[str]:

@@ -17,6 +17,7 @@ PRECISIONS = ("auto", "exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", 
 FORMAT_OF_DTYPE = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 DTYPE_OF_FORMAT = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
 COMPUTE_DTYPES = tuple(FORMAT_OF_DTYPE)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_precision(precision: str) -> None:

@@ -1,11 +1,24 @@
-"""What quantizing and saving ask of a model's weight, packed or not."""
+"""What layers, quantizing and saving ask of a model's weight, packed or not."""
+
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from gllm_ext._options import DTYPE_OF_FORMAT
 from gllm_ext._quantize import quantize
-from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._tensor import QuantizedTensor, check_weight
+
+
+def frozen_matrix(weight: QuantizedTensor) -> QuantizedTensor:
+    check_weight(weight)
+    return as_parameter(weight)
+
+
+def as_parameter(weight: QuantizedTensor) -> QuantizedTensor:
+    if isinstance(weight, torch.nn.Parameter):
+        return weight  # the same object, so that tied weights stay tied
+    return cast(QuantizedTensor, torch.nn.Parameter(weight, requires_grad=False))
 
 
 def is_rounded(weight: Tensor) -> bool:

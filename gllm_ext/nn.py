@@ -10,19 +10,9 @@ from gllm_ext import _tensor, ops
 from gllm_ext._experts import check_stack, grouped_linear
 from gllm_ext._options import ACTIVATION_FUNCTIONS, check_activation, check_precision
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import as_parameter, frozen_matrix
 
 __all__ = ["Embedding", "Experts", "Linear", "RMSNorm"]
-
-
-def _frozen(weight: QuantizedTensor) -> QuantizedTensor:
-    _tensor.check_weight(weight)
-    return _as_parameter(weight)
-
-
-def _as_parameter(weight: QuantizedTensor) -> QuantizedTensor:
-    if isinstance(weight, torch.nn.Parameter):
-        return weight  # the same object, so that tied weights stay tied
-    return cast(QuantizedTensor, torch.nn.Parameter(weight, requires_grad=False))
 
 
 class _Packed(torch.nn.Module):
@@ -53,7 +43,7 @@ class Linear(_Packed, torch.nn.Linear):
         torch.nn.Module.__init__(self)  # torch's Linear would allocate float weights
         check_activation(activation)
         check_precision(precision)
-        self.weight = _frozen(weight)
+        self.weight = frozen_matrix(weight)
         self.out_features, self.in_features = weight.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias has shape {list(bias.shape)}, but the weight gives {self.out_features} features")
@@ -77,7 +67,7 @@ class Embedding(_Packed, torch.nn.Embedding):
     weight: QuantizedTensor
 
     def __init__(self, weight: QuantizedTensor, padding_idx: int | None = None) -> None:
-        weight = _frozen(weight)
+        weight = frozen_matrix(weight)
         super().__init__(weight.shape[0], weight.shape[1], padding_idx, _weight=weight, _freeze=True)
         self.weight = weight
 
@@ -113,7 +103,7 @@ class Experts(_Packed):
                 f"gate_proj, up_proj and down_proj are {list(gate)}, {list(up)} and {list(down)}, which disagree"
             )
         for name, weight in weights.items():
-            self.register_parameter(name, cast(torch.nn.Parameter, _as_parameter(weight)))
+            self.register_parameter(name, cast(torch.nn.Parameter, as_parameter(weight)))
         self.activation, self.precision = activation, precision
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

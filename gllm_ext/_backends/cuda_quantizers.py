@@ -6,18 +6,16 @@ import torch
 from torch import Tensor
 
 from gllm_ext import _native
-from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype
-
-_DTYPE_OF_FORMAT = {format: dtype for dtype, format in FORMAT_OF_DTYPE.items()}
+from gllm_ext._options import DTYPE_OF_FORMAT, check_dtype
 
 
 def quantize(kernels: Any, weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
     check_dtype(weight.dtype, "weight")
     importance, first_bad = _normalized(importance, weight.device), _none_bad(weight)
-    if format not in _DTYPE_OF_FORMAT:
+    if format not in DTYPE_OF_FORMAT:
         kernels.quantize(weight, format, *weight.shape, importance, blocks, first_bad)
     elif weight.numel():
-        is_finite = blocks.view(_DTYPE_OF_FORMAT[format]).copy_(weight).isfinite()
+        is_finite = blocks.view(DTYPE_OF_FORMAT[format]).copy_(weight).isfinite()
         first_bad = first_bad if is_finite.all() else is_finite.byte().argmin()
     _refuse_if_bad(int(first_bad), "block", weight, format)
 

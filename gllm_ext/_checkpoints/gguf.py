@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gllm_ext._checkpoints.gguf_header import Header, read_header
-from gllm_ext._checkpoints.stored import StoredTensor
+from gllm_ext._checkpoints.stored import StoredTensor, by_name
 from gllm_ext._errors import FormatError
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
@@ -62,11 +62,7 @@ def index_gguf(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     headers = _read_shards(path.absolute())  # Absolute, as tensors are read later, from any working directory.
     metadata = headers[0].metadata
 
-    stored: dict[str, StoredTensor] = {}
-    for header in headers:
-        for tensor in header.tensors:
-            if stored.setdefault(tensor.name, tensor) is not tensor:
-                raise FormatError(f"{tensor.path}: tensor {tensor.name!r} appears twice")
+    stored = by_name(tensor for header in headers for tensor in header.tensors)
     if len(headers) > 1 and (declared := metadata.get("split.tensors.count", len(stored))) != len(stored):
         raise FormatError(f"{path}: the shards hold {len(stored)} tensors, but the first declares {declared!r:.60}")
     return metadata, stored

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gllm_ext._checkpoints import limits
 from gllm_ext._checkpoints.json_files import parse_json_object, read_json_object
-from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, StoredTensor, by_name
 from gllm_ext._errors import FormatError
 
 SINGLE_FILE = "model.safetensors"
@@ -21,12 +21,7 @@ _LENGTH_BYTES = 8
 
 def index_safetensors(folder: Path, shards: Sequence[Path] = ()) -> dict[str, StoredTensor]:
     """Where in which shard each tensor is. By default the shards are those of the folder's model."""
-    stored: dict[str, StoredTensor] = {}
-    for path in shards or _shards(folder):
-        for tensor in _read_header(path)[0]:
-            if stored.setdefault(tensor.name, tensor) is not tensor:
-                raise FormatError(f"{tensor.path}: tensor {tensor.name!r} appears twice")
-    return stored
+    return by_name(tensor for path in shards or _shards(folder) for tensor in _read_header(path)[0])
 
 
 def safetensors_metadata(folder: Path, shards: Sequence[Path] = ()) -> dict[str, str]:

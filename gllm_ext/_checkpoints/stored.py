@@ -1,7 +1,7 @@
 """A tensor that is still on disk."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
@@ -145,3 +145,19 @@ class StoredStack:
 
 
 Stored = StoredTensor | StoredParts | StoredStack
+
+
+def by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+    stored: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        if stored.setdefault(tensor.name, tensor) is not tensor:
+            raise FormatError(f"{tensor.path}: tensor {tensor.name!r} appears twice")
+    return stored
+
+
+def check_shape(tensor: Stored, implied: Sequence[int]) -> None:
+    if tensor.shape != tuple(implied):
+        raise FormatError(
+            f"{tensor.path}: tensor {tensor.name!r} has shape {list(tensor.shape)}, "
+            f"but the configuration implies {list(implied)}"
+        )

@@ -58,7 +58,7 @@ def load_model(
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
         recipe = None if quantize is None else recipe_name(quantize)
         check_precision(precision)
-        _require_extra()
+        require_extra()
 
         from gllm_ext._models.assemble import assemble
         from gllm_ext._models.origin import read_origin, remember
@@ -84,7 +84,7 @@ def load_model(
 
 def load_tokenizer(source: str | os.PathLike[str], *, gguf_file: str | None = None) -> PreTrainedTokenizerBase:
     """Loads the transformers tokenizer, with its chat template, of the model that `load_model` finds in `source`."""
-    _require_extra()
+    require_extra()
 
     from gllm_ext._models.sources import locate
     from gllm_ext._models.tokenizer import folder_tokenizer, gguf_tokenizer
@@ -112,7 +112,7 @@ def save_model(
         ValueError: a weight holds NaN or infinity, or GGUF cannot hold a weight, a setting or the tokenizer.
     """
     path = Path(path).expanduser()
-    _require_extra()
+    require_extra()
 
     from gllm_ext._models.export import contents_of_model, save
     from gllm_ext._models.parallel import is_sharded, refuse_to_save
@@ -125,7 +125,7 @@ def save_model(
 def quantize_checkpoint(source: str, path: Path, format: str, *, gguf_file: str | None = None) -> list[str]:
     """Writes what `load_model` and `save_model` would, without holding the model. Returns each matrix's format."""
     recipe, path = recipe_name(format), path.expanduser()
-    _require_extra()
+    require_extra()
 
     from gllm_ext._models.export import contents_of_checkpoint, save
 
@@ -155,7 +155,7 @@ def _ranks_of(mesh: DeviceMesh | None) -> Ranks | None:
     return Ranks(mesh)
 
 
-def _require_extra() -> None:
+def require_extra() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(
             "loading models needs the 'models' extra; in gllm_ext's source folder, run: pip install '.[models]'",

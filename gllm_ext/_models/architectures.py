@@ -5,11 +5,13 @@ The facts are those of llama.cpp's converter (`conversion/`) and of its models (
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gllm_ext._models.metadata import Metadata
 
 Settings = dict[str, Any]  # Arguments of a transformers configuration.
+
+EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 # transformers' name of a module -> GGUF's.
 MODEL_MODULES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
@@ -55,29 +57,44 @@ class Architecture:
     norm_offset: float = 0.0  # What the converter added to the weights of norms.
 
 
-def _gemma(metadata: Metadata, shared: Settings, *, window: int, period: int, layers_of_27b: int) -> Settings:
-    layers = shared["num_hidden_layers"]
-    window = metadata.get("{arch}.attention.sliding_window", int, window)
+class Gemma(NamedTuple):
+    """What llama.cpp takes for granted of a generation."""
+
+    window: int
+    period: int  # of the layers that attend to everything
+    layers_of_27b: int
+
+    def query_scalar(self, layers: int, hidden_size: int, heads: int, head_dim: int) -> int:
+        """Files do not record the scale of queries. Only the 27B models depart from the head size."""
+        return hidden_size // heads if layers == self.layers_of_27b else head_dim
+
+
+GEMMAS = {"gemma2": Gemma(4096, 2, 46), "gemma3": Gemma(0, 6, 62)}
+
+
+def sliding_layers(layers: int, period: int) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in range(layers)]
+
+
+def _gemma(metadata: Metadata, shared: Settings) -> Settings:
+    usual, layers = GEMMAS[metadata.architecture], shared["num_hidden_layers"]
+    window = metadata.get("{arch}.attention.sliding_window", int, usual.window)
     pattern = "{arch}.attention.sliding_window_pattern"
     if isinstance(metadata.raw(pattern), list):
         sliding = [bool(flag) for flag in metadata.array(pattern, int)]
     else:
-        period = metadata.size(pattern, period)
-        sliding = [(layer + 1) % period != 0 for layer in range(layers)]
-
-    # Files do not record the scale of queries. Only the 27B models depart from the head size.
-    is_27b = layers == layers_of_27b
-    query_scalar = shared["hidden_size"] // shared["num_attention_heads"] if is_27b else shared["head_dim"]
+        sliding = sliding_layers(layers, metadata.size(pattern, usual.period))
+    sizes = shared["hidden_size"], shared["num_attention_heads"], shared["head_dim"]
     return {
         # transformers prepares a sliding mask even if no layer uses it.
         "sliding_window": window or shared["max_position_embeddings"],
         "layer_types": ["sliding_attention" if window and flag else "full_attention" for flag in sliding],
-        "query_pre_attn_scalar": query_scalar,
+        "query_pre_attn_scalar": usual.query_scalar(layers, *sizes),
     }
 
 
 def _gemma2(metadata: Metadata, shared: Settings) -> Settings:
-    return _gemma(metadata, shared, window=4096, period=2, layers_of_27b=46) | {
+    return _gemma(metadata, shared) | {
         "attn_logit_softcapping": metadata.get("{arch}.attn_logit_softcapping", float, 50.0) or None,
         "final_logit_softcapping": metadata.get("{arch}.final_logit_softcapping", float, 30.0) or None,
     }
@@ -86,7 +103,7 @@ def _gemma2(metadata: Metadata, shared: Settings) -> Settings:
 def _gemma3(metadata: Metadata, shared: Settings) -> Settings:
     # The sliding layers have a base of their own and are never scaled.
     local_rope = {"rope_type": "default", "rope_theta": metadata.get("{arch}.rope.freq_base_swa", float, 10_000.0)}
-    return _gemma(metadata, shared, window=0, period=6, layers_of_27b=62) | {
+    return _gemma(metadata, shared) | {
         "final_logit_softcapping": metadata.get("{arch}.final_logit_softcapping", float, 0.0) or None,
         "rope_parameters": {"full_attention": shared["rope_parameters"], "sliding_attention": local_rope},
     }

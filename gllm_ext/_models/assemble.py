@@ -1,6 +1,6 @@
 """Builds a model on the meta device and fills it, one tensor at a time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from gllm_ext import nn
 from gllm_ext._checkpoints.staging import Staging
-from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
-from gllm_ext._convert import adopt, can_pack
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored, check_shape
+from gllm_ext._convert import adopt, can_pack, named_weights
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.decoder import fuse
@@ -19,6 +19,7 @@ from gllm_ext._models.experts import replace_experts
 from gllm_ext._models.packing import plan_formats, read_packed
 from gllm_ext._models.rotary_lock import lock_changing_frequencies
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._text import abridged
 from gllm_ext._transformers import prepare_save_pretrained
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, Sto
     parameters = dict(model.named_parameters())  # Tied parameters appear once.
     keys = {name: blueprint.tensor_name(name) for name in parameters}
     faults = [
-        f"{fault}: {_list_names(names)}"
+        f"{fault}: {abridged(list(map(repr, sorted(names))), 8)}"
         for fault, names in {
             "missing tensors": set(keys.values()) - blueprint.tensors.keys(),
             "left-over tensors": blueprint.tensors.keys() - keys.values(),
@@ -106,11 +107,7 @@ def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, Sto
 
     stored = {name: blueprint.tensors[key] for name, key in keys.items()}
     for name, tensor in stored.items():
-        if tensor.shape != parameters[name].shape:
-            raise FormatError(
-                f"{tensor.path}: tensor {tensor.name!r} has shape {list(tensor.shape)}, "
-                f"but the configuration implies {list(parameters[name].shape)}"
-            )
+        check_shape(tensor, parameters[name].shape)
         if tensor.type in TORCH_DTYPES and not TORCH_DTYPES[tensor.type].is_floating_point:
             raise FormatError(f"{tensor.path}: tensor {tensor.name!r} holds integers ({tensor.type}), not weights")
         if tensor.type == "f8_e8m0":
@@ -118,17 +115,9 @@ def match_tensors(model: PreTrainedModel, blueprint: Blueprint) -> dict[str, Sto
     return stored
 
 
-def _list_names(names: Collection[str], shown: int = 8) -> str:
-    listed = ", ".join(map(repr, sorted(names)[:shown]))
-    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
-
-
 def _aliases(model: PreTrainedModel) -> dict[str, list[str]]:
     """All the names of each parameter, by its first. A tied one has several."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    return {group[0]: group for group in names.values()}
+    return {names[0]: names for names in named_weights(model).values()}
 
 
 def _install(model: PreTrainedModel, name: str, parameter: torch.nn.Parameter, precision: str) -> None:

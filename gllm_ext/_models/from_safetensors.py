@@ -12,12 +12,10 @@ from gllm_ext._checkpoints.quantized import gather_weights
 from gllm_ext._checkpoints.schemes import read_scheme
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
 from gllm_ext._errors import FormatError
-from gllm_ext._models.architectures import MODEL_TYPES
+from gllm_ext._models.architectures import EMBEDDING, MODEL_TYPES, OUTPUT
 from gllm_ext._models.blueprint import Blueprint, blame_file
 from gllm_ext._models.experts import stack_safetensors
 from gllm_ext._models.settings import TOKEN_IDS, generation_config, model_config
-
-_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 # Gemma 3 from 4B up also reads images. Like llama.cpp's converter, we take its language model.
 _VISION_MODULES = {"vision_tower", "multi_modal_projector"}
@@ -41,10 +39,10 @@ def safetensors_blueprint(folder: Path) -> Blueprint:
 
     if config.num_hidden_layers > len(tensors):
         raise FormatError(f"{folder} declares {config.num_hidden_layers} layers, but holds {len(tensors)} tensors")
-    if config.tie_word_embeddings and {_EMBEDDING, _OUTPUT} <= tensors.keys():
+    if config.tie_word_embeddings and {EMBEDDING, OUTPUT} <= tensors.keys():
         # Some checkpoints store a tied matrix twice. If the two differ, transformers believes the tensors.
-        if _are_equal(tensors[_EMBEDDING], tensors[_OUTPUT]):
-            del tensors[_OUTPUT]
+        if _are_equal(tensors[EMBEDDING], tensors[OUTPUT]):
+            del tensors[OUTPUT]
         else:
             config.tie_word_embeddings = False
     return Blueprint(

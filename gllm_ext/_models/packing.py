@@ -41,7 +41,7 @@ def plan_formats(
 def read_packed(
     blueprint: Blueprint, name: str, stored: Stored, format: str | None, staging: Staging, *, check: bool
 ) -> torch.Tensor:
-    """A parameter's value, packed if `format` says so. What is quantized here is on the CPU, as the quantizers are."""
+    """A parameter's value, packed if `format` says so. Floats that are to be rounded stay on the CPU."""
     label = f"tensor {stored.name!r} of {stored.path}"
     if format is not None and format != stored.type:
         value = blueprint.read(name, stored, Staging())

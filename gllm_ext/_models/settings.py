@@ -65,6 +65,11 @@ def generation_config(path: Path, settings: Mapping[str, Any]) -> GenerationConf
     return config
 
 
+def head_size(config: PreTrainedConfig) -> int:
+    size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return size
+
+
 def _vetted(path: Path, settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
     for key in settings:
         # Each setting becomes an attribute.
@@ -116,7 +121,7 @@ def _numbers(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def _check_proportions(path: Path, config: PreTrainedConfig) -> None:
     """With these faults a model would load, and then fail on its first token."""
     heads, key_heads = config.num_attention_heads, config.num_key_value_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    head_dim = head_size(config)
     check_size(path, "head_dim", head_dim)
     if heads % key_heads:
         raise FormatError(f"{path}: {heads} attention heads cannot share {key_heads} key and value heads evenly")

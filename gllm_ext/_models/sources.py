@@ -13,19 +13,20 @@ from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, entry_fil
 from gllm_ext._errors import FormatError
 from gllm_ext._text import inert
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+TEMPLATES_FOLDER = "additional_chat_templates"
+
 # What describes a safetensors model and its tokenizer.
 _DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
+    *TOKENIZER_FILES,
+    f"{TEMPLATES_FOLDER}/*.jinja",
     "*.safetensors.index.json",
     *schemes.FILES,
 )

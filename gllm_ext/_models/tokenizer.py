@@ -16,8 +16,9 @@ from gllm_ext._checkpoints.gguf import index_gguf
 from gllm_ext._errors import FormatError
 from gllm_ext._models.blueprint import blame_file
 from gllm_ext._models.metadata import Metadata
+from gllm_ext._models.sources import VOCABULARY_FILES
 from gllm_ext._models.splitting import SPLITTINGS, Splitting
-from gllm_ext._models.tokenizer_files import VOCABULARY_FILES, check_template_names, safe_arguments
+from gllm_ext._models.tokenizer_files import check_template_names, safe_arguments
 from gllm_ext._models.vocabulary import ADDED_TYPES, TokenType, Vocabulary
 
 MAX_MERGES = 1 << 21

@@ -11,15 +11,9 @@ from gllm_ext._checkpoints.limits import is_file_name
 from gllm_ext._errors import FormatError
 from gllm_ext._models.architectures import MODEL_TYPES
 from gllm_ext._models.settings import MAX_SIZES
+from gllm_ext._models.sources import TEMPLATES_FOLDER, TOKENIZER_FILES
 from gllm_ext._text import inert
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
-)
-TEMPLATES_FOLDER = "additional_chat_templates"
 # Each of these settings would be opened as a path, or would name a file that is not checked here.
 _PATH_SETTINGS = ("vocab", "merges", "init_inputs", "fast_tokenizer_files")
 

@@ -9,11 +9,10 @@ from torch import Tensor
 from gllm_ext._backends import backend_of
 from gllm_ext._operators.operands import check_number, check_tensor, with_contiguous_rows
 from gllm_ext._operators.registration import Operator
-from gllm_ext._options import COMPUTE_DTYPES
+from gllm_ext._options import COMPUTE_DTYPES, INTEGER_DTYPES
 
 _MAX_HEAD_DIM = 256
-_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_MASK_DTYPES = (torch.bool, *COMPUTE_DTYPES, *_INTEGER_DTYPES)
+_MASK_DTYPES = (torch.bool, *COMPUTE_DTYPES, *INTEGER_DTYPES)
 
 
 def _check(
@@ -31,7 +30,7 @@ def _check(
     if mask is not None:
         _mask_shape(mask, q, k)
     if key_lengths is not None:
-        if not isinstance(key_lengths, Tensor) or key_lengths.dtype not in _INTEGER_DTYPES:
+        if not isinstance(key_lengths, Tensor) or key_lengths.dtype not in INTEGER_DTYPES:
             raise TypeError("key_lengths must be a tensor of integers")
         if key_lengths.shape != q.shape[:1]:
             raise ValueError(f"key_lengths has shape {list(key_lengths.shape)}, but needs [{q.shape[0]}]")

@@ -8,6 +8,7 @@ from gllm_ext._backends import backend_of
 from gllm_ext._operators.operands import check_devices, check_rows, check_tensor, check_vector
 from gllm_ext._operators.registration import Operator
 from gllm_ext._options import ACTIVATION_FUNCTIONS, FORMAT_OF_DTYPE, check_activation
+from gllm_ext._parts.bits import as_bytes
 
 # With fewer rows of `a`, packing `b` takes longer than the product.
 _ROWS_WORTH_PACKING = 256
@@ -15,8 +16,7 @@ _ROWS_WORTH_PACKING = 256
 
 def as_blocks(b: Tensor) -> Tensor:
     """The bytes of b^T, which are a weight in the format of its type."""
-    elements = b.detach().resolve_neg().T.contiguous().as_strided([b.numel()], [1])
-    return elements.view(torch.uint8).view(b.shape[1], b.shape[0] * b.itemsize)
+    return as_bytes(b.detach().resolve_neg().T)
 
 
 def _check_product(a: Tensor, b: Tensor, inner_axis: int = 0) -> Size:

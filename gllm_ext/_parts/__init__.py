@@ -15,7 +15,7 @@ from torch import Tensor
 from gllm_ext._parts import floats, integers, lookup, sparse
 from gllm_ext._parts.carried import Carried, Recipe
 
-__all__ = ["Carried", "Recipe", "carry", "cpu_by_default", "placed", "take_apart"]
+__all__ = ["SHARED", "Carried", "Recipe", "carry", "cpu_by_default", "placed", "take_apart"]
 
 _Importer = Callable[..., Carried]  # of a matrix's rows, its columns and its parts
 _Exporter = Callable[[Carried, int, int], dict[str, Tensor]]
@@ -33,7 +33,7 @@ _FAMILIES: dict[str, tuple[_Importer, _Exporter]] = {
     r"(mxfp4)_2of4": (sparse.from_mxfp4, sparse.to_parts),
     r"(nvfp4)_2of4": (sparse.from_nvfp4, sparse.to_parts),
 }
-_SHARED = ("g_idx", "group_shape")  # by the matrices of a stack
+SHARED = ("g_idx", "group_shape")  # by the matrices of a stack
 _CARRIED_ON_THE_CPU = r"awq4|gptq\d|squeeze\d|.*_2of4"
 
 
@@ -56,7 +56,7 @@ def placed(format: str, parts: Mapping[str, Tensor], device: torch.device) -> di
         raise ValueError(f"{absent[0]} is on the meta device, but the other parts are on {device}")
     home = torch.device("cpu") if re.fullmatch(_CARRIED_ON_THE_CPU, format) and not is_meta else device
     return {
-        name: part.detach().to("cpu" if name in _SHARED and not part.is_meta else home) for name, part in parts.items()
+        name: part.detach().to("cpu" if name in SHARED and not part.is_meta else home) for name, part in parts.items()
     }
 
 
@@ -72,10 +72,10 @@ def carry(format: str, shape: Sequence[int], parts: Mapping[str, Tensor]) -> Car
         return importer(*shape, **parts)
 
     for name, part in parts.items():
-        if part.shape[:1] != (shape[0],) and not (name in _SHARED and part.dim() == 1):
+        if part.shape[:1] != (shape[0],) and not (name in SHARED and part.dim() == 1):
             raise ValueError(f"{name} has shape {list(part.shape)}, but the stack has {shape[0]} matrices")
     each = [
-        carry(format, shape[1:], {n: p if n in _SHARED and p.dim() == 1 else p[i] for n, p in parts.items()})
+        carry(format, shape[1:], {n: p if n in SHARED and p.dim() == 1 else p[i] for n, p in parts.items()})
         for i in range(shape[0])
     ]
     return Carried.stack(each)
@@ -86,4 +86,4 @@ def take_apart(format: str, shape: Sequence[int], carried: Carried) -> dict[str,
         parts = _family(format)[1](carried, *shape)
         return {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
     each = [take_apart(format, shape[1:], carried._replace(blocks=blocks)) for blocks in carried.blocks]
-    return {name: part if name in _SHARED else torch.stack([p[name] for p in each]) for name, part in each[0].items()}
+    return {name: part if name in SHARED else torch.stack([p[name] for p in each]) for name, part in each[0].items()}

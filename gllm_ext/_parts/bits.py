@@ -31,6 +31,12 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return _recut(codes, bits, 8)[..., : stream_bytes(codes.shape[-1], bits)]
 
 
+def pack_words(codes: Tensor, bits: int) -> Tensor:
+    """The same stream in int32, with zeros to fill the last."""
+    stream = pack(codes, bits)
+    return from_bytes(F.pad(stream, (0, -stream.shape[-1] % 4)), torch.int32)
+
+
 def _recut(fields: Tensor, old: int, new: int) -> Tensor:
     if old == new:
         return fields

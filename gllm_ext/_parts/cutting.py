@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gllm_ext._formats import SPARSE_SUFFIX
-from gllm_ext._parts import _SHARED, grouped, lookup
+from gllm_ext._parts import SHARED, grouped, lookup
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts.carried import expect
 
@@ -62,7 +62,7 @@ def cut_beside_bulk(
     given = {name: part for name, part in parts.items() if part is not None}
     rest = {name: part for name, part in given.items() if name not in BULK}
     if len(shape) > 2:
-        own = [name for name, part in rest.items() if name not in _SHARED or part.dim() != 1]
+        own = [name for name, part in rest.items() if name not in SHARED or part.dim() != 1]
         members = zip(*(rest[name] for name in own), strict=True)
         each = [cut_beside_bulk(format, shape[1:], rest | dict(zip(own, one, strict=True)), cut) for one in members]
         for name in rest:
@@ -88,7 +88,7 @@ def _cut_tables(shape: tuple[int, ...], parts: Mapping[str, Tensor], cut: Cut) -
     share = {"tables": cut.take(parts["tables"], 0)}
     names = "outlier_starts", "outlier_columns", "outlier_values"
     if all(name in parts for name in names):
-        starts = lookup._checked_outliers(shape[0], shape[1], *(parts[name] for name in names))[0]
+        starts = lookup.checked_outliers(shape[0], shape[1], *(parts[name] for name in names))[0]
         share[names[0]] = F.pad(cut.take(starts.diff(), 0).cumsum(0), (1, 0))
         for name in names[1:]:
             share[name] = torch.cat([parts[name][starts[span.start] : starts[span.stop]] for span in cut.spans])
@@ -112,17 +112,16 @@ def _cut_transposed(format: str, shape: tuple[int, ...], parts: Mapping[str, Ten
         return {"scales": cut.take(scales, 1), "qzeros": cut.take(qzeros, 1)}
     bits = int(format[-1])  # A share of GPTQ's zeros need not begin a word.
     expect(qzeros, "qzeros", [torch.int32], [len(scales), -(-shape[0] * bits // 32)])
-    stream = streams.pack(cut.take(streams.unpack(streams.as_bytes(qzeros), bits, shape[0]), 1), bits)
-    words = streams.from_bytes(F.pad(stream, (0, -stream.shape[1] % 4)), torch.int32)
+    words = streams.pack_words(cut.take(streams.unpack(streams.as_bytes(qzeros), bits, shape[0]), 1), bits)
     return {"scales": cut.take(scales, 1), "qzeros": words}
 
 
 def _cut_grids(shape: tuple[int, int], parts: Mapping[str, Tensor], cut: Cut) -> dict[str, Tensor]:
-    grids = {name: grouped._as_matrix(parts[name], shape[0]) for name in ("scales", "zeros") if name in parts}
+    grids = {name: grouped.as_matrix(parts[name], shape[0]) for name in ("scales", "zeros") if name in parts}
     weight = grouped.Grouped(
         torch.empty(0), grids["scales"], grids.get("zeros"), parts.get("g_idx"), parts.get("group_shape")
     )
-    height, width = grouped._group_shape(weight, weight.scales, *shape)
+    height, width = grouped.group_shape_of(weight, weight.scales, *shape)
     if cut.axis == COLUMNS:
         return _cut_groups(grids, 1, parts, cut)
     # Each row gets scales of its own, so a cut may pass through a group. Its blocks would have had copies anyway.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from gllm_ext._formats import format_info
+from gllm_ext._options import INTEGER_DTYPES
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts.carried import Carried, Recipe, check_scales, expect, refuse, stored_positions
 
-INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _GATHERING_COST = 1.15  # as a factor on a layout's bytes
 
 
@@ -27,10 +27,10 @@ class Grouped(NamedTuple):
 
 def to_blocks(layouts: Sequence[str], bits: int, rows: int, columns: int, weight: Grouped) -> Carried:
     """In the smallest of the layouts."""
-    scales = _as_matrix(weight.scales, rows)
+    scales = as_matrix(weight.scales, rows)
     check_scales(scales, "scales")
     weight = _with_known_groups(weight, scales, rows, columns)
-    group_shape = _group_shape(weight, scales, rows, columns)
+    group_shape = group_shape_of(weight, scales, rows, columns)
     groups = _column_groups(weight.g_idx, columns, scales.shape[1], group_shape[1])
 
     def cost(choice: tuple[str, Tensor | None]) -> float:
@@ -113,7 +113,7 @@ def _code_bits(layout: str) -> int:
     return 1 if layout == "q1_0" else int(layout[4]) if layout.startswith("_int") else 8
 
 
-def _as_matrix(scales: Tensor, rows: int) -> Tensor:
+def as_matrix(scales: Tensor, rows: int) -> Tensor:
     if scales.numel() == 0 or scales.dim() > 2 or (scales.dim() == 1 and len(scales) not in (1, rows)):
         raise ValueError(f"scales has shape {list(scales.shape)}, but needs one number, [{rows}] or two dimensions")
     return scales if scales.dim() == 2 else scales.reshape(-1, 1)
@@ -134,7 +134,7 @@ def _implied_size(length: int, groups: int) -> int:
     return length // groups if length % groups == 0 else 1 << (length // groups).bit_length()
 
 
-def _group_shape(weight: Grouped, scales: Tensor, rows: int, columns: int) -> tuple[int, int]:
+def group_shape_of(weight: Grouped, scales: Tensor, rows: int, columns: int) -> tuple[int, int]:
     if weight.group_shape is None:
         height, width = _implied_size(rows, scales.shape[0]), _implied_size(columns, scales.shape[1])
     else:

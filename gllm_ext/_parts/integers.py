@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from gllm_ext._options import COMPUTE_DTYPES
+from gllm_ext._options import COMPUTE_DTYPES, INTEGER_DTYPES
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts import grouped
 from gllm_ext._parts.carried import Carried, expect, refuse
-from gllm_ext._parts.grouped import INTEGER_DTYPES, Grouped
+from gllm_ext._parts.grouped import Grouped
 
 _AWQ_NIBBLES = [0, 2, 4, 6, 1, 3, 5, 7]  # the output that each nibble of a word belongs to
 
@@ -46,9 +46,7 @@ def from_awq(_: str, rows: int, columns: int, qweight: Tensor, qzeros: Tensor, s
 
 def to_awq(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
     def as_words(codes: Tensor) -> Tensor:
-        return streams.from_bytes(
-            streams.pack(codes.T.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1), 4), torch.int32
-        )
+        return streams.pack_words(codes.T.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1), 4)
 
     codes, scales, zeros, *_ = grouped.from_blocks(carried, columns)
     assert zeros is not None
@@ -69,8 +67,7 @@ def from_gptq(
 def to_gptq(carried: Carried, rows: int, columns: int) -> dict[str, Tensor]:
     codes, scales, zeros, g_idx, _ = grouped.from_blocks(carried, columns)
     assert zeros is not None and g_idx is not None and carried.recipe is not None
-    stream = streams.pack(zeros.T, carried.recipe.bits)
-    qzeros = streams.from_bytes(torch.nn.functional.pad(stream, (0, -stream.shape[1] % 4)), torch.int32)
+    qzeros = streams.pack_words(zeros.T, carried.recipe.bits)
     return {"qweight": streams.from_bytes(codes, torch.int32).T, "qzeros": qzeros, "scales": scales.T, "g_idx": g_idx}
 
 

@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._options import COMPUTE_DTYPES
+from gllm_ext._options import COMPUTE_DTYPES, INTEGER_DTYPES
 from gllm_ext._parts import bits as streams
 from gllm_ext._parts.carried import Carried, Recipe, expect, refuse
-from gllm_ext._parts.grouped import INTEGER_DTYPES
 
 _ENTRIES, _CHUNK_WORDS = 16, 32
 
@@ -30,7 +29,7 @@ def from_tables(
     elif outlier_starts is None or outlier_columns is None or outlier_values is None:
         raise TypeError("outlier_starts, outlier_columns and outlier_values go together")
     else:
-        starts, outliers = _checked_outliers(rows, columns, outlier_starts, outlier_columns, outlier_values)
+        starts, outliers = checked_outliers(rows, columns, outlier_starts, outlier_columns, outlier_values)
 
     chunks = F.pad(streams.unpack(codes, bits, columns), (0, -columns % (32 // bits * _CHUNK_WORDS)))
     chunks = chunks.unflatten(1, (-1, 32 // bits, _CHUNK_WORDS))
@@ -42,7 +41,7 @@ def from_tables(
     return Carried(packed, Recipe(f"squeeze{bits}", columns, bits, scale_dtype=tables.dtype))
 
 
-def _checked_outliers(rows: int, columns: int, starts: Tensor, places: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def checked_outliers(rows: int, columns: int, starts: Tensor, places: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     starts = expect(starts, "outlier_starts", INTEGER_DTYPES, [rows + 1]).long()
     refuse(~expect(values, "outlier_values", COMPUTE_DTYPES, [values.numel()]).isfinite(), "outlier_values")
     places = expect(places, "outlier_columns", INTEGER_DTYPES, values.shape).long()

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gllm_ext import nn
 from gllm_ext._checkpoints.packed import has_our_layout, index_packed, needs_method
-from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
+from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored, check_shape
 from gllm_ext._convert import adopt, adopt_stacks, can_pack, is_conv1d, matches, named_weights, stacks_of
 from gllm_ext._errors import FormatError
 from gllm_ext._options import DTYPE_OF_FORMAT
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
+from gllm_ext._weights import as_parameter
 
 
 class PackedLoad:
@@ -55,7 +55,7 @@ class PackedLoad:
             value: Any = stored.read()
             if not isinstance(value, QuantizedTensor):
                 value = quantize(value.T if is_conv1d(self._holder(names[0])) else value, stored.type)
-            weight = nn._as_parameter(value.to(self._dtype_of(names[0])))
+            weight = as_parameter(value.to(self._dtype_of(names[0])))
             for name in names:
                 if stacks_of(layer := self._holder(name)):
                     stacks.setdefault(layer, {})[name.rpartition(".")[2]] = weight
@@ -107,11 +107,7 @@ class PackedLoad:
                 shape = stacks[attribute].shape
             else:
                 raise FormatError(f"{stored.path}: {name} is packed, but a {type(layer).__name__} cannot take it so")
-            if stored.shape != shape:
-                raise FormatError(
-                    f"{stored.path}: tensor {stored.name!r} has shape {list(stored.shape)}, "
-                    f"but the configuration implies {list(shape)}"
-                )
+            check_shape(stored, shape)
 
     def _hide(self) -> None:
         taken = {name for names, _ in self._weights for name in names}

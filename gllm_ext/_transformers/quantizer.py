@@ -28,7 +28,7 @@ class GllmQuantizer(HfQuantizer):
     _load: PackedLoad | None = None
 
     def update_device_map(self, device_map: Any) -> None:
-        """The model is made on the CPU, where the quantizers are, and only the packed one goes to the device."""
+        """The model is made on the CPU, and only the packed one goes to the device."""
         if isinstance(device_map, str):  # One of accelerate's strategies, such as "auto".
             self._device = check_device("cuda" if torch.cuda.is_available() else "cpu")
         elif device_map:

@@ -8,7 +8,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from gllm_ext import QuantizedTensor, quantize_model
-from support.pretrained import float_model, logits, run_example
+from support.pretrained import float_model, logits
+from support.small_models import run_example
 from support.tiny_models import token_ids
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -45,15 +46,15 @@ def test_a_weight_that_is_read_both_ways_round_stays():
     assert not isinstance(layers[0].weight, QuantizedTensor)
 
 
-def test_the_example_of_three_models(monkeypatch, capsys):
-    run_example("other_models", monkeypatch)
+def test_the_example_of_three_models(capsys):
+    run_example("other_models.py")
     moves = [float(line.split()[-1].rstrip("%")) for line in capsys.readouterr().out.splitlines()]
     assert len(moves) == 3
     assert all(0 < move < 5 for move in moves)
 
 
-def test_a_gguf_file_in_a_diffusers_transformer(monkeypatch, tmp_path):
-    example = run_example("diffusers_gguf", monkeypatch)
+def test_a_gguf_file_in_a_diffusers_transformer(tmp_path):
+    example = run_example("diffusers_gguf.py")
     model, expected = example["model"], example["original"]
     for name, weight in expected.named_parameters():
         assert isinstance(model.get_parameter(name), QuantizedTensor) == (weight.dim() == 2)

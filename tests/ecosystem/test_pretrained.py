@@ -17,9 +17,10 @@ from transformers import AutoModelForCausalLM
 import gllm_ext
 from gllm_ext import FormatError, GllmConfig, QuantizedTensor, load_model, quantize_model, save_model
 from gllm_ext._checkpoints import packed
-from support.pretrained import float_model, logits, run_example
+from support.pretrained import float_model, logits
 from support.saving import assert_same_weights, formats_of
-from support.tiny_models import _save_tokenizer
+from support.small_models import run_example
+from support.tiny_models import save_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:(left un)?quantized")
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -40,7 +41,7 @@ def assert_same(model, expected):
 def floats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("floats")
     float_model("llama3").save_pretrained(folder)
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     return folder
 
 
@@ -223,6 +224,6 @@ def test_importing_gllm_ext_is_needed_and_is_enough(start, saved):
     assert ("Unknown quantization type, got gllm_ext" in run.stderr) == (start is IMPORT_LAST)
 
 
-def test_the_example(floats, monkeypatch, capsys):
-    run_example("from_pretrained", monkeypatch, floats)
+def test_the_example(floats, capsys):
+    run_example("from_pretrained.py", floats)
     assert "format=q8_0" in capsys.readouterr().out

@@ -4,11 +4,8 @@ import io
 import json
 import logging
 import resource
-import runpy
 import shutil
-import sys
 import unicodedata
-from pathlib import Path
 
 import pytest
 import transformers
@@ -18,6 +15,7 @@ from gllm_ext._cli import chat, main
 from gllm_ext._text import inert
 from support.fuzzing.originals import edit_json
 from support.gguf_files import rewrite_gguf
+from support.small_models import run_example
 
 COMMANDS = "\x1b[2J\x9b\r\u202e\u200f"
 
@@ -179,9 +177,8 @@ def test_a_byte_order_mark_is_not_scored(run, folder, tmp_path):
     assert perplexity("utf-8-sig") == perplexity("utf-8")
 
 
-def test_the_example(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["damaged_files.py"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "damaged_files.py"), run_name="__main__")
+def test_the_example(capsys):
+    run_example("damaged_files.py")
     lines = capsys.readouterr().out.splitlines()
     assert ["loads" in line for line in lines] == [True, False, False]
     assert "num_hidden_layers is 2147483648" in lines[1]

@@ -12,7 +12,7 @@ import gllm_ext
 from gllm_ext._cli import main
 from support.gguf_files import rewrite_gguf
 from support.llama_cpp import convert
-from support.tiny_models import SHARED, _save_tokenizer, random_model, smollm_folder, token_ids
+from support.tiny_models import SHARED, random_model, save_tokenizer, smollm_folder, token_ids
 
 SETTINGS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -33,7 +33,7 @@ def mixtures(tmp_path_factory):
     for name, settings in SETTINGS.items():
         models[name] = random_model(transformers.AutoConfig.for_model(name, **SHARED | settings | {"head_dim": 32}))
         models[name].save_pretrained(folder / name)
-    _save_tokenizer(folder / "mixtral")
+    save_tokenizer(folder / "mixtral")
     for file in smollm_folder().glob("tokenizer*.json"):  # For Qwen3-MoE, the converter wants a vocabulary it knows.
         shutil.copy(file, folder / "qwen3_moe")
     convert(
@@ -95,7 +95,7 @@ def test_nvfp4_is_written_with_its_global_scales(mixtures, tmp_path):
     for name, weight in model.model.layers[0].named_parameters():
         weight.mul_(0.01 if "proj" in name else 1)
     model.save_pretrained(tmp_path / "floats")
-    _save_tokenizer(tmp_path / "floats")
+    save_tokenizer(tmp_path / "floats")
     assert main(["quantize", str(tmp_path / "floats"), str(tmp_path / "fp4.gguf"), "--format", "nvfp4"]) == 0
 
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "fp4.gguf").tensors}

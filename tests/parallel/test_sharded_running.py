@@ -13,7 +13,7 @@ from gllm_ext import FormatError, load_model, load_tokenizer
 from gllm_ext._options import PRECISIONS
 from support import on_ranks
 from support.on_ranks import IDS, observe
-from support.tiny_models import VOCABULARY_SIZE, _save_tokenizer
+from support.tiny_models import VOCABULARY_SIZE, save_tokenizer
 
 
 def assert_all_raise(outcomes, kind, cause):
@@ -163,7 +163,7 @@ def test_what_is_refused(team, llama, tmp_path, misuse, kind, cause):
 
 def test_the_example_under_torchrun(saved):
     folder = saved(vocab_size=VOCABULARY_SIZE)[1]
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     script = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUTF8": "1"}
     run = subprocess.run([sys.executable, script, folder], env=environment, capture_output=True, timeout=600)

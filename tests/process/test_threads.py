@@ -1,11 +1,9 @@
 """Python threads that share weights."""
 
 import pickle
-import runpy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ import torch
 import gllm_ext
 from gllm_ext import _native
 from support.blocks import random_weight
-from support.small_models import save_small_model
+from support.small_models import run_example, save_small_model
 from support.tiny_models import token_ids
 
 THREADS = 8
@@ -79,9 +77,8 @@ def test_kernels_release_the_gil(switch_interval):
     assert ran_meanwhile
 
 
-def test_the_example(small_llama, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["threads.py", str(small_llama)])
-    runpy.run_path(Path(__file__).parents[2] / "examples" / "threads.py")
+def test_the_example(small_llama, capsys):
+    run_example("threads.py", small_llama)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == THREADS
     assert "The capital of Norway is" in lines[-1]

@@ -7,22 +7,12 @@ import torch.nn.functional as F
 import gllm_ext
 from gllm_ext import _native
 from gllm_ext._formats import kept_layout
-from support.products import ACTIVATIONS, TOLERANCES
-from support.rounding import ROUNDING_PRECISIONS, rounded, run_of
+from support.products import ACTIVATIONS, TOLERANCES, check
+from support.rounding import ROUNDING_PRECISIONS
 from support.sparse import KEPT_FORMATS, PATTERNS, random_sparse_weight
 
 formats = pytest.mark.parametrize("format", KEPT_FORMATS)
 precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
-
-
-def check(x, weight, floats, bias=None, activation=None, precision="exact"):
-    actual = gllm_ext.linear(x, weight, bias, activation=activation, precision=precision)
-    seen = rounded(x, precision, run_of(precision, weight._layout)).double()
-    floats, bias = floats.double(), torch.zeros(len(floats)).double() if bias is None else bias.double()
-    expected = ACTIVATIONS[activation](seen @ floats.T + bias)
-    size = (seen.square() @ floats.square().T + bias.square()).sqrt()
-    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
-    assert ((actual - expected).abs() <= TOLERANCES[x.dtype] * size).all()
 
 
 @formats

@@ -1,8 +1,6 @@
-"""Tiny models of the kinds that `from_pretrained` and `quantize_model` must take, and the examples that use them."""
+"""Tiny models of the kinds that `from_pretrained` and `quantize_model` must take."""
 
 import copy
-import runpy
-from pathlib import Path
 
 import torch
 import transformers
@@ -49,9 +47,3 @@ def logits(model):
         return model(torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(1))).logits
     ids = token_ids(length=12)
     return model(ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}).logits
-
-
-def run_example(name, monkeypatch, *arguments):
-    """Returns its variables."""
-    monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")

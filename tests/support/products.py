@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import gllm_ext
 from gllm_ext._formats import LAYOUTS
+from support.rounding import rounded, run_of
 
 # Of each output, relative to the size of its operands: the root of the sum of its squared products.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
@@ -18,6 +19,17 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+
+
+def check(x, weight, floats, bias=None, activation=None, precision="exact"):
+    """The CPU's product, against torch's in f64."""
+    actual = gllm_ext.linear(x, weight, bias, activation=activation, precision=precision)
+    seen = rounded(x, precision, run_of(precision, weight._layout)).double()
+    floats, bias = floats.double(), torch.zeros(len(floats)).double() if bias is None else bias.double()
+    expected = ACTIVATIONS[activation](seen @ floats.T + bias)
+    size = (seen.square() @ floats.square().T + bias.square()).sqrt()
+    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
+    assert ((actual - expected).abs() <= TOLERANCES[x.dtype] * size).all()
 
 
 def assert_close(actual, x, weight, floats, bias=None, activation=None, precision="exact", tolerances=TOLERANCES):

@@ -13,7 +13,7 @@ import transformers
 import gllm_ext
 from support.parts import gptq_layer
 from support.sparse import random_sparse_weight
-from support.tiny_models import SHARED, SPECS, _save_tokenizer, _workspace, random_model
+from support.tiny_models import SHARED, SPECS, random_model, save_tokenizer, workspace
 
 _SETTINGS = {"llama": {"tie_word_embeddings": True}, "mixtral": {"num_local_experts": 4}}
 
@@ -24,9 +24,9 @@ def config(kind="llama", **settings):
 
 @functools.cache
 def gguf_file(kind="llama", **settings):
-    folder = _workspace() / "-".join(map(str, ["small", kind, *settings.values()]))
+    folder = workspace() / "-".join(map(str, ["small", kind, *settings.values()]))
     random_model(config(kind, **settings)).save_pretrained(folder)
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     gllm_ext.save_model(gllm_ext.load_model(folder, quantize="q4_0"), path := folder.with_suffix(".gguf"))
     return path
 
@@ -56,6 +56,7 @@ def float_twin(model):
 
 
 def run_example(name, *arguments):
+    """Returns its variables."""
     with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
         return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
 
@@ -65,5 +66,5 @@ def save_small_model(name, folder, **changes):
     model_type, settings = SPECS[name]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHARED | settings | changes))
     random_model(config).save_pretrained(folder)
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     return folder

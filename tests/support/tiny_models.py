@@ -106,7 +106,7 @@ def smollm_folder():
 
 @functools.cache
 def smollm_gguf():
-    path = _workspace() / "smollm-q8_0.gguf"
+    path = workspace() / "smollm-q8_0.gguf"
     convert([smollm_folder(), "--outfile", path, "--outtype", "q8_0"])
     return path
 
@@ -130,7 +130,7 @@ def token_ids(batch=2, length=96):
 
 
 @functools.cache
-def _workspace():
+def workspace():
     folder = tempfile.mkdtemp(prefix="gllm_ext-models-")
     atexit.register(shutil.rmtree, folder)
     return Path(folder)
@@ -140,26 +140,26 @@ def _workspace():
 def _tiny_models():
     originals, jobs = {}, []
     for name, (model_type, settings) in SPECS.items():
-        folder = _workspace() / name
+        folder = workspace() / name
         originals[name] = random_model(
             transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHARED | settings))
         )
         originals[name].save_pretrained(folder, max_shard_size="300KB")
-        _save_tokenizer(folder)
+        save_tokenizer(folder)
         jobs.append([folder, "--outfile", f"{folder}-f32.gguf", "--outtype", "f32"])
         jobs.append([folder, "--outfile", f"{folder}-q8_0.gguf", "--outtype", "q8_0", "--split-max-tensors", "9"])
 
     variants = {"f16": ["f16"], "bf16": ["bf16"], "fused-qkv": ["f32", "--fuse-qkv"]}
     for name, options in variants.items():
-        jobs.append([_workspace() / "llama-biases", "--outfile", _workspace() / f"{name}.gguf", "--outtype", *options])
+        jobs.append([workspace() / "llama-biases", "--outfile", workspace() / f"{name}.gguf", "--outtype", *options])
     convert(*jobs)
 
     return {
         name: TinyModel(
             original,
-            _workspace() / name,
-            _workspace() / f"{name}-f32.gguf",
-            next(_workspace().glob(f"{name}-q8_0-00001-of-*.gguf")),
+            workspace() / name,
+            workspace() / f"{name}-f32.gguf",
+            next(workspace().glob(f"{name}-q8_0-00001-of-*.gguf")),
         )
         for name, original in originals.items()
     }
@@ -183,7 +183,7 @@ def _sentencepiece_model():
     return model.getvalue()
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     (folder / "tokenizer.model").write_bytes(_sentencepiece_model())
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

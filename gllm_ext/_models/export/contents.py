@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import Stored
 from gllm_ext._convert import named_weights
-from gllm_ext._models.architectures import MODEL_TYPES
+from gllm_ext._models.architectures import EMBEDDING, MODEL_TYPES, OUTPUT
 from gllm_ext._models.assemble import empty_model, match_tensors, plan
 from gllm_ext._models.blueprint import Blueprint
 from gllm_ext._models.origin import Origin, origin_of, read_origin
@@ -24,7 +24,6 @@ from gllm_ext._transformers.config import GllmConfig
 from gllm_ext._weights import check_finite
 
 _CPU = torch.device("cpu")
-_EMBEDDING = "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def contents_of_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
         weights[name] = Weight(format, tuple(parameter.shape), partial(_fetch, name, parameter))
 
     config, origin = copy.deepcopy(model.config.get_text_config()), origin_of(model)
-    config.tie_word_embeddings = "lm_head.weight" not in weights
+    config.tie_word_embeddings = OUTPUT not in weights
     expected = empty_model(config, origin.path, _CPU, torch.float32)
     _check_fit(weights, expected)
     config.architectures = [type(expected).__name__]
@@ -84,8 +83,8 @@ def contents_of_checkpoint(blueprint: Blueprint, recipe: str) -> Contents:
     model = empty_model(blueprint.config, blueprint.path, _CPU, torch.float32)
     stored = match_tensors(model, blueprint)
     formats = plan(model, stored, recipe)
-    if formats.get(_EMBEDDING) == "nvfp4" != stored[_EMBEDDING].type:  # GGUF has no global scale for it.
-        formats[_EMBEDDING] = "q8_0"
+    if formats.get(EMBEDDING) == "nvfp4" != stored[EMBEDDING].type:  # GGUF has no global scale for it.
+        formats[EMBEDDING] = "q8_0"
     weights = {
         name: Weight(
             formats.get(name, _kept_format(tensor)),

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from gllm_ext._models.architectures import ARCHITECTURES, Settings
+from gllm_ext._models.architectures import ARCHITECTURES, GEMMAS, Settings, sliding_layers
 from gllm_ext._models.rope import FACTOR_TENSORS, llama3_divisors
+from gllm_ext._models.settings import head_size
 
 _NAMES = {architecture.model_type: name for name, architecture in ARCHITECTURES.items()}
 _NAMES |= {"mistral": "llama", "mixtral": "llama"}
-# How often a layer attends to everything, and the layers of the one size whose queries have a scale of their own.
-_GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
 _FIXED, _SHORT, _LONG = FACTOR_TENSORS
 
 
@@ -21,15 +20,10 @@ def architecture_name(config: PreTrainedConfig) -> str:
     return _NAMES[config.model_type]
 
 
-def head_size(config: PreTrainedConfig) -> int:
-    size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return size
-
-
 def settings_of(config: PreTrainedConfig) -> tuple[Settings, dict[str, Tensor]]:
     """The keys, without the architecture's prefix, and the tensors of RoPE factors."""
     name = architecture_name(config)
-    if name in _GEMMAS:
+    if name in GEMMAS:
         _require(config, "hidden_activation", "gelu_pytorch_tanh")
     else:
         _require(config, "hidden_act", "silu", "swish")
@@ -46,7 +40,7 @@ def settings_of(config: PreTrainedConfig) -> tuple[Settings, dict[str, Tensor]]:
         "attention.value_length": head_size(config),
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
     }
-    own = _gemma(config, name) if name in _GEMMAS else _window(config, name)
+    own = _gemma(config, name) if name in GEMMAS else _window(config, name)
     return settings | own | _experts(config) | rope, factors
 
 
@@ -72,13 +66,11 @@ def _window(config: PreTrainedConfig, name: str) -> Settings:
 
 
 def _gemma(config: PreTrainedConfig, name: str) -> Settings:
-    period, layers_of_27b = _GEMMAS[name]
-    is_27b = config.num_hidden_layers == layers_of_27b
-    scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
-    _require(config, "query_pre_attn_scalar", scalar)
+    usual, sizes = GEMMAS[name], (config.hidden_size, config.num_attention_heads, head_size(config))
+    _require(config, "query_pre_attn_scalar", usual.query_scalar(config.num_hidden_layers, *sizes))
     _require(config, "use_bidirectional_attention", False, None)
     sliding = [kind == "sliding_attention" for kind in config.layer_types]
-    is_usual = sliding == [(layer + 1) % period != 0 for layer in range(len(sliding))]
+    is_usual = sliding == sliding_layers(len(sliding), usual.period)
     settings = {
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": None if is_usual else sliding,

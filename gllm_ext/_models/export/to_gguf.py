@@ -17,16 +17,17 @@ from gllm_ext._checkpoints.atomic import replacing_file
 from gllm_ext._checkpoints.gguf_writer import Entries, OutgoingTensor, typed, write_gguf
 from gllm_ext._formats import format_info
 from gllm_ext._mixes import MIXES, Matrix, choose_formats
-from gllm_ext._models.architectures import ARCHITECTURES, Architecture
+from gllm_ext._models.architectures import ARCHITECTURES, EMBEDDING, OUTPUT, Architecture
 from gllm_ext._models.export.contents import Contents, Weight
-from gllm_ext._models.export.gguf_settings import architecture_name, head_size, settings_of
+from gllm_ext._models.export.gguf_settings import architecture_name, settings_of
 from gllm_ext._models.export.gguf_vocabulary import vocabulary_of
 from gllm_ext._models.from_gguf import tensor_name
+from gllm_ext._models.settings import head_size
 from gllm_ext._options import DTYPE_OF_FORMAT
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._weights import floats_of
 
-_EMBEDDING, _OUTPUT, _ROUTER = "model.embed_tokens.weight", "lm_head.weight", ".mlp.gate.weight"
+_ROUTER = ".mlp.gate.weight"
 # These describe the source file, not the model.
 _NOT_CARRIED = ("general.architecture", "general.alignment", "split.")
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -66,7 +67,7 @@ def _outgoing(architecture: Architecture, head_dim: int, parameter: str, weight:
     if not info.divides(weight.shape[-1]):
         raise _no_blocks(parameter, f"its rows are not whole blocks of {info.block_size}")
     # Whether a weight has a global scale shows only when it is read, which is after the header is written.
-    if weight.format == "nvfp4" and parameter != _EMBEDDING:
+    if weight.format == "nvfp4" and parameter != EMBEDDING:
         scales = [torch.ones(weight.shape[:-2] or 1, dtype=torch.float32)]
         weight = replace(weight, read=partial(_take_global_scale, weight.read, scales[0]))
     blocks = partial(_blocks, architecture, head_dim, parameter, weight)
@@ -114,7 +115,7 @@ def _with_tokenizer(entries: Entries, contents: Contents) -> Entries:
     if tokenizer is None:
         warnings.warn("the model has no tokenizer, so the file cannot be given text; pass tokenizer=", stacklevel=5)
         return entries | typed({"tokenizer.ggml.model": "none"})
-    vocabulary = vocabulary_of(tokenizer, contents.weights[_EMBEDDING].shape[0], contents.generation_config)
+    vocabulary = vocabulary_of(tokenizer, contents.weights[EMBEDDING].shape[0], contents.generation_config)
     return {key: entry for key, entry in entries.items() if not key.startswith("tokenizer.")} | typed(vocabulary)
 
 
@@ -141,8 +142,8 @@ def _with_file_type(entries: Entries, contents: Contents) -> Entries:
 def _recipe(contents: Contents) -> str:
     """The mix that gives these formats, or else the format of most weights."""
     weights = {name: w for name, w in contents.weights.items() if len(w.shape) > 1 and not name.endswith(_ROUTER)}
-    tied = [] if _OUTPUT in weights else [_OUTPUT]
-    matrices = [Matrix([name, *tied] if name == _EMBEDDING else [name], w.shape) for name, w in weights.items()]
+    tied = [] if OUTPUT in weights else [OUTPUT]
+    matrices = [Matrix([name, *tied] if name == EMBEDDING else [name], w.shape) for name, w in weights.items()]
     formats = {name: weight.format for name, weight in weights.items()}
     counts = Counter[str]()
     for weight in weights.values():

@@ -13,7 +13,7 @@ from gllm_ext._checkpoints.packed import needs_method, write_packed
 from gllm_ext._checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
 from gllm_ext._errors import FormatError
 from gllm_ext._models.export.contents import Contents
-from gllm_ext._models.tokenizer_files import TEMPLATES_FOLDER, TOKENIZER_FILES
+from gllm_ext._models.sources import TEMPLATES_FOLDER, TOKENIZER_FILES
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 

@@ -10,11 +10,11 @@ from gllm_ext._backends.rounding import run_length
 from gllm_ext._checkpoints.shares import share_of
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored, StoredParts, StoredStack
 from gllm_ext._formats import LAYOUTS
+from gllm_ext._native import TILE_ROWS
 from gllm_ext._parts.cutting import ROWS, Cut
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
 
-TILE = 16  # Kernels pad rows to a multiple of it.
 _IMBALANCE = 1.125  # by which whole blocks may enlarge the largest share
 
 
@@ -27,13 +27,13 @@ def divide(length: int, ranks: int, unit: int = 1) -> list[range]:
 
 def divide_rows(name: str, length: int, ranks: int, unit: int | None = None) -> list[range]:
     """Into tiles, and into whole `unit`s too if that is nearly as even."""
-    spans = divide(length, ranks, TILE)
+    spans = divide(length, ranks, TILE_ROWS)
     if not all(spans):
         raise ValueError(
-            f"{name} cannot be cut for {ranks} ranks: its {length} rows are cut in tiles of {TILE}, "
-            f"so use at most {-(-length // TILE)} ranks"
+            f"{name} cannot be cut for {ranks} ranks: its {length} rows are cut in tiles of {TILE_ROWS}, "
+            f"so use at most {-(-length // TILE_ROWS)} ranks"
         )
-    coarse = divide(length, ranks, math.lcm(TILE, unit or 1))
+    coarse = divide(length, ranks, math.lcm(TILE_ROWS, unit or 1))
     return coarse if all(coarse) and len(coarse[0]) <= _IMBALANCE * len(spans[0]) else spans
 
 
@@ -78,7 +78,7 @@ def column_unit(tensor: Stored, format: str | None, precision: str) -> int | Non
     sample = None
     if isinstance(first, StoredParts):
         rows = first.shape[-2]
-        sample = share_of(first, Cut(ROWS, rows, (range(min(rows, TILE)),))).read()
+        sample = share_of(first, Cut(ROWS, rows, (range(min(rows, TILE_ROWS)),))).read()
     elif tensor.type in TORCH_DTYPES and format != tensor.type:
         sample = _quantized_row(format, columns)
 
