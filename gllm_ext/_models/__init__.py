@@ -58,6 +58,8 @@ def load_model(
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
         recipe = None if quantize is None else recipe_name(quantize)
         check_precision(precision)
+        if torch.nn.LayerNorm(1).weight.is_meta:  # also under accelerate's init_empty_weights
+            raise ValueError("load_model reads real weights, so call it outside any context that makes meta parameters")
         require_extra()
 
         from gllm_ext._models.assemble import assemble

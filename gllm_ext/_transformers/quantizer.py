@@ -57,6 +57,7 @@ class GllmQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         from gllm_ext._models.architectures import MODEL_TYPES
         from gllm_ext._models.decoder import fuse
+        from gllm_ext._models.rotary_lock import lock_changing_frequencies
 
         config, load, self._load = self.quantization_config, self._load, None
         options: dict[str, Any] = {"skip": config.skip, "precision": config.precision, "max_error": config.max_error}
@@ -72,6 +73,7 @@ class GllmQuantizer(HfQuantizer):
         is_stock_decoder = kind.__module__.startswith("transformers.") and kind.__name__.endswith("ForCausalLM")
         if is_stock_decoder and model.config.model_type in MODEL_TYPES:
             fuse(model)
+            lock_changing_frequencies(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 import gllm_ext
 from gllm_ext import _native
@@ -35,10 +36,20 @@ def together(work):
         return list(pool.map(run, range(THREADS)))
 
 
+def by_us(folder):
+    return gllm_ext.load_model(folder, quantize="q8_0")
+
+
+def by_transformers(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=gllm_ext.GllmConfig("q8_0"))
+
+
 # Gemma has sliding windows. Phi-3 changes its frequencies past 64 tokens, which some of the prompts have.
-@pytest.mark.parametrize("name", ["llama3", "gemma2", "phi3"])
-def test_each_thread_gets_what_it_would_alone(name, tmp_path, switch_interval):
-    model = gllm_ext.load_model(save_small_model(name, tmp_path), quantize="q8_0")
+@pytest.mark.parametrize(
+    ("name", "load"), [("llama3", by_us), ("gemma2", by_us), ("phi3", by_us), ("phi3", by_transformers)]
+)
+def test_each_thread_gets_what_it_would_alone(name, load, tmp_path, switch_interval):
+    model = load(save_small_model(name, tmp_path))
 
     def generate(index):
         ids = token_ids(1 + index % 2, 70 + index if index % 2 else 3 + 5 * index)
