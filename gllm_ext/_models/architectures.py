@@ -73,7 +73,7 @@ GEMMAS = {"gemma2": Gemma(4096, 2, 46), "gemma3": Gemma(0, 6, 62)}
 
 
 def sliding_layers(layers: int, period: int) -> list[bool]:
-    return [(layer + 1) % period != 0 for layer in range(layers)]
+    return [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
 
 
 def _gemma(metadata: Metadata, shared: Settings) -> Settings:
@@ -83,7 +83,7 @@ def _gemma(metadata: Metadata, shared: Settings) -> Settings:
     if isinstance(metadata.raw(pattern), list):
         sliding = [bool(flag) for flag in metadata.array(pattern, int)]
     else:
-        sliding = sliding_layers(layers, metadata.size(pattern, usual.period))
+        sliding = sliding_layers(layers, metadata.get(pattern, int, usual.period))
     sizes = shared["hidden_size"], shared["num_attention_heads"], shared["head_dim"]
     return {
         # transformers prepares a sliding mask even if no layer uses it.
@@ -94,6 +94,9 @@ def _gemma(metadata: Metadata, shared: Settings) -> Settings:
 
 
 def _gemma2(metadata: Metadata, shared: Settings) -> Settings:
+    theta = shared["rope_parameters"]["rope_theta"]
+    if metadata.get("{arch}.rope.freq_base_swa", float, theta) != theta:
+        raise metadata.error("a Gemma 2 whose sliding layers have a RoPE base of their own is not supported")
     return _gemma(metadata, shared) | {
         "attn_logit_softcapping": metadata.get("{arch}.attn_logit_softcapping", float, 50.0) or None,
         "final_logit_softcapping": metadata.get("{arch}.final_logit_softcapping", float, 30.0) or None,

@@ -21,6 +21,8 @@ from gllm_ext._models.vocabulary import Vocabulary
 from gllm_ext._parts.floats import split_nvfp4
 from gllm_ext._tensor import QuantizedTensor
 
+_UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")  # of activations and of the cache
+
 
 def gguf_blueprint(path: Path) -> Blueprint:
     values, tensors = index_gguf(path)
@@ -35,7 +37,7 @@ def gguf_blueprint(path: Path) -> Blueprint:
     weights = {
         name: tensor
         for name, tensor in tensors.items()
-        if name not in FACTOR_TENSORS and not name.endswith(".input_scale")
+        if name not in FACTOR_TENSORS and not name.endswith(_UNUSED_SCALES)
     }
     scales = {
         name: weights.pop(key)
@@ -59,6 +61,8 @@ def _architecture(metadata: Metadata) -> Architecture:
         )
     if not metadata.get("{arch}.attention.causal", bool, True):
         raise metadata.error("models with bidirectional attention are not supported")
+    if metadata.raw("prism.hadamard.version") is not None:  # Nothing in the tensors would give that away.
+        raise metadata.error("weights with a Hadamard rotation folded in are not supported")
     if metadata.architecture == "llama" and metadata.get("{arch}.expert_count", int, 0):
         return MIXTRAL
     return ARCHITECTURES[metadata.architecture]

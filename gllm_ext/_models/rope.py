@@ -55,15 +55,17 @@ def rope_parameters(metadata: Metadata, tensors: Mapping[str, StoredTensor], dim
     if _FIXED in tensors:
         fixed = divisors(_FIXED)
         # LongRoPE can express any divisors, but it looks at the positions in every forward pass.
-        scaling = _as_llama3(fixed, theta) or longrope(fixed, fixed)
+        llama3 = _as_llama3(fixed, theta) if attention_factor == 1 else None
+        scaling = llama3 or longrope(fixed, fixed)
     elif kind == "longrope" or _SHORT in tensors or _LONG in tensors:
         scaling = longrope(divisors(_SHORT), divisors(_LONG))
-    elif not is_scaled:
-        scaling = {"rope_type": "default"}
-    elif kind == "linear":
-        scaling = {"rope_type": "linear", "factor": factor}
-    else:
+    elif is_scaled and kind == "yarn":
         scaling = _yarn(metadata, factor, original_context, attention_factor)
+    elif attention_factor != 1:  # llama.cpp applies it with any scaling, and transformers' plainer kinds have none.
+        even = [factor if is_scaled else 1.0] * (dimensions // 2)
+        scaling = longrope(even, even)
+    else:
+        scaling = {"rope_type": "linear", "factor": factor} if is_scaled else {"rope_type": "default"}
     return {"rope_theta": theta, **scaling}
 
 

@@ -19,7 +19,7 @@ from gllm_ext._models.metadata import Metadata
 from gllm_ext._models.sources import VOCABULARY_FILES
 from gllm_ext._models.splitting import SPLITTINGS, Splitting
 from gllm_ext._models.tokenizer_files import check_template_names, safe_arguments
-from gllm_ext._models.vocabulary import ADDED_TYPES, TokenType, Vocabulary
+from gllm_ext._models.vocabulary import ADDED_TYPES, END_OF_TURN, TokenType, Vocabulary
 
 MAX_MERGES = 1 << 21
 SPACE = "\u2581"  # How sentencepiece writes one.
@@ -158,7 +158,7 @@ def _added_tokens(metadata: Metadata, vocabulary: Vocabulary) -> list[AddedToken
             rstrip=is_phi3 and token not in _PHI3_KEEPS_SPACE_AFTER,
         )
         for token_id, (token, token_type) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-        if token_type in ADDED_TYPES
+        if token_type in ADDED_TYPES or token in END_OF_TURN
     ]
 
 

@@ -60,9 +60,5 @@ class Vocabulary:
     def stop_ids(self) -> list[int]:
         """Every token that ends generation, the file's own end token first."""
         stated = [self.special_id(role) for role in ("eos", "eot", "eom")]
-        known = [
-            token_id
-            for token_id, token in enumerate(self.tokens)
-            if token in END_OF_TURN and self.types[token_id] in ADDED_TYPES
-        ]
+        known = [token_id for token_id, token in enumerate(self.tokens) if token in END_OF_TURN]
         return [token_id for token_id in dict.fromkeys([*stated, *known]) if token_id is not None]

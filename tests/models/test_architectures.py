@@ -3,11 +3,12 @@
 import copy
 
 import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from gllm_ext import QuantizedTensor, load_model, load_tokenizer
+from gllm_ext import QuantizedTensor, load_gguf, load_model, load_tokenizer, save_model
 from support.gguf_files import rewrite_gguf
 from support.tiny_models import END_OF_TURN, EOS, SPECS, tiny_model, token_ids, variant
 
@@ -101,6 +102,30 @@ def test_the_comparison_notices_a_lost_setting(tmp_path, name, metadata, tensors
     assert (model(token_ids()).logits - tiny_model(name).original(token_ids()).logits).abs().max() > 0.01
 
 
+@pytest.mark.parametrize("name", ["llama3", "llama-biases", "gemma2"])  # with factors, linear, and not scaled
+def test_the_attention_factor_goes_with_any_scaling(name, tmp_path):
+    tiny, reference = tiny_model(name), copy.deepcopy(tiny_model(name).original)
+    reference.model.rotary_emb.attention_scaling = 1.5
+    changes = {f"{tiny.original.config.model_type}.rope.scaling.attn_factor": 1.5}
+    model = load_model(rewrite_gguf(tiny.f32, tmp_path / "m.gguf", metadata=changes))
+    assert_same_logits(model, reference)
+    if name != "gemma2":  # llama.cpp takes no factors for it.
+        save_model(model, tmp_path / "again.gguf")
+        assert_same_logits(load_model(tmp_path / "again.gguf"), reference)
+
+
+def test_a_period_of_zero_makes_every_layer_slide(tmp_path):
+    changes = {"gemma3.attention.sliding_window_pattern": 0}
+    model = load_model(rewrite_gguf(tiny_model("gemma3").f32, tmp_path / "m.gguf", metadata=changes))
+    assert model.config.layer_types == ["sliding_attention"] * 7
+
+
+def test_scales_for_the_cache_are_ignored(tmp_path):
+    tiny = tiny_model("llama3")
+    scales = {f"blk.0.attn_{part}.{part}_scale": np.full(1, 0.5, np.float32) for part in "kv"}
+    assert_same_logits(load_model(rewrite_gguf(tiny.f32, tmp_path / "m.gguf", tensors=scales)), tiny.original)
+
+
 def test_llama3_scaling_is_recognized():
     rope = load_model(tiny_model("llama3").f32).config.rope_parameters
     assert rope == tiny_model("llama3").original.config.rope_parameters
@@ -157,6 +182,15 @@ def test_computing_in_16_bits(name, dtype):
 
 def test_generation_stops_at_the_end_of_a_turn():
     assert load_model(tiny_model("gemma3").q8_0).generation_config.eos_token_id == [EOS, END_OF_TURN]
+
+
+def test_an_end_of_turn_that_is_marked_as_ordinary_text_is_still_one(tmp_path):
+    source = tiny_model("gemma3").f32
+    types = load_gguf(source).metadata["tokenizer.ggml.token_type"]
+    types[END_OF_TURN] = int(gguf.TokenType.NORMAL)
+    path = rewrite_gguf(source, tmp_path / "m.gguf", metadata={"tokenizer.ggml.token_type": types})
+    assert load_model(path).generation_config.eos_token_id == [EOS, END_OF_TURN]
+    assert load_tokenizer(path).encode("<end_of_turn>", add_special_tokens=False) == [END_OF_TURN]
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma3"])

@@ -1,5 +1,8 @@
 """What load_model says about wrong arguments and about GGUF files that do not hold a supported model."""
 
+from functools import partial
+
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -14,6 +17,7 @@ FAULTS = {
     "architecture 'mamba' is not supported": {"metadata": {"general.architecture": "mamba"}},
     "'llama.expert_used_count' is missing": {"metadata": {"llama.expert_count": 8}},
     "bidirectional": {"metadata": {"llama.attention.causal": False}},
+    "Hadamard": {"metadata": {"prism.hadamard.version": 1}},
     "'llama.block_count' is missing": {"metadata": {"llama.block_count": None}},
     "'llama.block_count' is not the int expected": {"metadata": {"llama.block_count": "two"}},
     "declares 2000000000 layers": {"metadata": {"llama.block_count": 2_000_000_000}},
@@ -62,3 +66,16 @@ def test_a_wrong_argument_is_named(arguments, cause):
 def test_a_device_without_kernels_is_named():
     with pytest.raises(DeviceNotFoundError, match="cuda:99"):
         load_model(tiny_model("llama3").q8_0, device="cuda:99")
+
+
+def test_a_second_rope_base_in_gemma_2_is_refused(tmp_path):
+    path = rewrite_gguf(tiny_model("gemma2").f32, tmp_path / "m.gguf", metadata={"gemma2.rope.freq_base_swa": 300.0})
+    with pytest.raises(FormatError, match="base of their own"):
+        load_model(path)
+
+
+@pytest.mark.parametrize("context", [partial(torch.device, "meta"), accelerate.init_empty_weights])
+def test_a_meta_context_is_not_blamed_on_the_file(context):
+    path = tiny_model("llama3").f32
+    with context(), pytest.raises(ValueError, match="meta parameters"):
+        load_model(path)

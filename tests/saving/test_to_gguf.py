@@ -16,6 +16,7 @@ from gllm_ext import load_gguf, load_model, load_tokenizer, quantize_model, save
 from support.gguf_files import rewrite_gguf
 from support.llama_cpp import source_tree
 from support.saving import assert_same_weights, fields_of
+from support.small_models import save_small_model
 from support.tiny_models import SHARED, SPECS, random_model, smollm_folder, tiny_model, token_ids, variant
 
 # The converter's key for it is one that llama.cpp does not read; the logits check ours.
@@ -178,3 +179,31 @@ def test_a_lost_sliding_window_is_reported(tmp_path):
     with pytest.warns(UserWarning, match="beyond 8 tokens") as caught:
         save_model(model, tmp_path / "m.gguf")
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma2", {"tie_word_embeddings": False}, "output matrix"),
+        ("qwen3", {"attention_bias": True}, "a bias"),
+        ("qwen2", {"head_dim": 16}, "do not add up"),
+    ],
+)
+def test_a_model_that_llama_cpp_cannot_load_is_reported(name, changes, cause, tmp_path):
+    model = load_model(save_small_model(name, tmp_path, **changes))
+    with pytest.warns(UserWarning, match=cause) as caught:
+        save_model(model, tmp_path / "m.gguf", tokenizer=load_tokenizer(tiny_model(name).f32))
+    assert caught[0].filename == __file__
+    torch.testing.assert_close(load_model(tmp_path / "m.gguf")(token_ids()).logits, model(token_ids()).logits)
+
+
+def test_a_llama_with_short_and_long_factors_says_so(tmp_path):
+    """llama.cpp goes by the type to tell which tensors to expect."""
+    factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "original_max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "rope_theta": 5000.0, "factor": 4.0, **factors}
+    source = save_small_model("llama-biases", tmp_path, rope_parameters=rope)
+    for path in (tmp_path / "first.gguf", tmp_path / "second.gguf"):
+        save_model(load_model(source), path)
+        assert fields_of(path)["llama.rope.scaling.type"][1] == gguf.RopeScalingType.LONGROPE.value
+        assert {"rope_factors_short.weight", "rope_factors_long.weight"} < tensors_of(path).keys()
+        source = path

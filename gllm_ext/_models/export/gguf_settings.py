@@ -40,6 +40,7 @@ def settings_of(config: PreTrainedConfig) -> tuple[Settings, dict[str, Tensor]]:
         "attention.value_length": head_size(config),
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
     }
+    _warn_if_only_we_load(config, name)
     own = _gemma(config, name) if name in GEMMAS else _window(config, name)
     return settings | own | _experts(config) | rope, factors
 
@@ -51,6 +52,19 @@ def _require(config: PreTrainedConfig, setting: str, *allowed: object) -> None:
 
 def _inexpressible(config: PreTrainedConfig, what: str) -> ValueError:
     return ValueError(f"a GGUF file of {architecture_name(config)} cannot record {what}; save to a folder instead")
+
+
+def _warn_if_only_we_load(config: PreTrainedConfig, name: str) -> None:
+    """llama.cpp expects of each architecture only the tensors that its published models have."""
+    surprises = {
+        "an output matrix of its own": name == "gemma2" and not config.tie_word_embeddings,
+        "a bias on attention's output": name != "llama" and getattr(config, "attention_bias", False),
+        "heads that do not add up to the hidden size": (
+            name in ("qwen2", "phi3") and config.num_attention_heads * head_size(config) != config.hidden_size
+        ),
+    }
+    if found := [what for what, is_there in surprises.items() if is_there]:
+        warnings.warn(f"llama.cpp cannot load a {name} with {' or '.join(found)}; gllm_ext can", stacklevel=6)
 
 
 def _window(config: PreTrainedConfig, name: str) -> Settings:
@@ -123,6 +137,8 @@ def _rope(config: PreTrainedConfig, name: str) -> tuple[Settings, dict[str, Tens
         keys["scaling.attn_factor"] = float(rope.get("attention_factor") or usual)
         short, long = torch.tensor(rope["short_factor"]), torch.tensor(rope["long_factor"])
         factors = {_FIXED: short} if name == "llama" and torch.equal(short, long) else {_SHORT: short, _LONG: long}
+        if name == "llama" and _LONG in factors:  # llama.cpp would otherwise look only for the fixed ones.
+            keys["scaling.type"] = kind
     elif kind != "default":
         raise _inexpressible(config, f"RoPE scaling of type {kind!r}")
     keys["scaling.original_context_length"] = original

@@ -30,6 +30,7 @@ from gllm_ext._weights import floats_of
 _ROUTER = ".mlp.gate.weight"
 # These describe the source file, not the model.
 _NOT_CARRIED = ("general.architecture", "general.alignment", "split.")
+_ROPE_SCALING = (".rope.scaling.type", ".rope.scaling.factor", ".rope.scale_linear")
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _FILE_TYPE_NAMES = {"q2_k_m": "q2_k", "q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
 
@@ -48,8 +49,11 @@ def save_gguf(contents: Contents, path: Path) -> None:
     ]
 
     carried = {key: entry for key, entry in contents.origin.entries().items() if not key.startswith(_NOT_CARRIED)}
+    if carried and factors:  # The factors are written anew, and say all of the scaling.
+        carried = {key: entry for key, entry in carried.items() if not key.endswith(_ROPE_SCALING)}
     if carried:  # One RoPE has several spellings, which must not be mixed.
-        settings = {key: value for key, value in settings.items() if not key.startswith("rope.")}
+        renewed = "rope.scaling.type" if factors else None
+        settings = {key: value for key, value in settings.items() if key == renewed or not key.startswith("rope.")}
     entries = typed({"general.type": "model"}) | carried
     entries |= typed({f"{name}.{key}": value for key, value in settings.items()})
     entries = _with_file_type(_with_name(_with_tokenizer(entries, contents), contents.origin.name), contents)
