@@ -1,10 +1,10 @@
 """Quantized LLM weights that stay packed inside ordinary PyTorch models."""
 
-import pkgutil
-import typing
+import pkgutil as _pkgutil
+import typing as _typing
 
 # In a checkout's root this folder shadows the installed package, which is the one that holds the native module.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 from gllm_ext import _transformers, nn, ops, sparse
 from gllm_ext._checkpoints import load_gguf
@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 # GllmConfig needs transformers, so it is imported on first use, and `import *` leaves it out.
-if typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from gllm_ext._transformers.quantizer import GllmConfig as GllmConfig
 else:
 

@@ -66,4 +66,3 @@ SPELLINGS = {
 }
 for _name, _function in SPELLINGS.items():
     _function.__name__ = _function.__qualname__ = _name
-    _function.__module__ = "gllm_ext.ops"
