@@ -15,7 +15,7 @@ from gllm_ext._mixes import Matrix, choose_formats, recipe_name, warn_of_misfits
 from gllm_ext._options import FORMAT_OF_DTYPE, check_dtype, check_precision
 from gllm_ext._quantize import quantize
 from gllm_ext._tensor import QuantizedTensor
-from gllm_ext._transformers import prepare_save_pretrained
+from gllm_ext._transformers import prepare_for_packed_weights
 from gllm_ext._weights import as_parameter, check_finite, floats_of, frozen_matrix, is_rounded, quantize_named
 
 _NOTABLE_SHARE = 0.1  # of the weights; a patch embedding or a table of positions is less
@@ -165,7 +165,7 @@ def quantize_model(
         adopt_stacks(modules[name], stacks_packed, precision)
     for name, weight in packed.items():
         adopt(modules[name.rpartition(".")[0]], weight, precision)
-    prepare_save_pretrained(module, recipe, skip=patterns, precision=precision, max_error=max_error)
+    prepare_for_packed_weights(module, recipe, skip=patterns, precision=precision, max_error=max_error)
     if max_error is None:
         warn_of_misfits(recipe, outcomes, stacklevel=2)
     share = sum(foreign.values()) / max(1, sum(weight.numel() for weight in holders))

@@ -20,7 +20,7 @@ from gllm_ext._models.packing import plan_formats, read_packed
 from gllm_ext._models.rotary_lock import lock_changing_frequencies
 from gllm_ext._tensor import QuantizedTensor
 from gllm_ext._text import abridged
-from gllm_ext._transformers import prepare_save_pretrained
+from gllm_ext._transformers import prepare_for_packed_weights
 
 if TYPE_CHECKING:
     from gllm_ext._models.parallel import Sharding
@@ -57,7 +57,7 @@ def assemble(
             bar.update(stored[name].nbytes)
 
     model.generation_config = blueprint.generation_config
-    prepare_save_pretrained(model, recipe, precision=precision)
+    prepare_for_packed_weights(model, recipe, precision=precision)
     if sharding is not None:
         sharding.connect(model)
     fuse(model)

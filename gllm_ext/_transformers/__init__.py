@@ -54,8 +54,8 @@ class _RegistryLoader:
         _register()
 
 
-def prepare_save_pretrained(module: torch.nn.Module, format: str | None, **options: Any) -> None:
-    """Lets the transformers models in `module` write packed weights. The other arguments are GllmConfig's.
+def prepare_for_packed_weights(module: torch.nn.Module, format: str | None, **options: Any) -> None:
+    """Lets the transformers models in `module` write and measure packed weights. The other arguments are GllmConfig's.
 
     Another library's `save_pretrained` is refused: it would write a configuration, and then fail on the first weight.
     """
@@ -69,10 +69,24 @@ def prepare_save_pretrained(module: torch.nn.Module, format: str | None, **optio
         if isinstance(model, base):
             from gllm_ext._transformers.quantizer import GllmConfig, GllmQuantizer
 
+            model.get_memory_footprint = _Footprint(model)
             if isinstance(getattr(model, "hf_quantizer", None), GllmQuantizer | None):
                 model.hf_quantizer = GllmQuantizer(GllmConfig(format, **options))
                 continue
         model.save_pretrained = _refuse_to_save
+
+
+class _Footprint:
+    """transformers' own `get_memory_footprint` counts the floats that a packed weight stands for."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        # It shares the model's tables. Holding the model itself would be a cycle, which frees the weights only later.
+        self._contents = torch.nn.Module()
+        vars(self._contents).update({table: vars(model)[table] for table in ("_parameters", "_buffers", "_modules")})
+
+    def __call__(self, return_buffers: bool = True) -> int:
+        tensors = [*self._contents.parameters(), *(self._contents.buffers() if return_buffers else ())]
+        return sum(tensor.nbytes for tensor in tensors)
 
 
 def _refuse_to_save(*_: object, **__: object) -> None:

@@ -14,7 +14,7 @@ from gllm_ext._checkpoints.packed import METHOD
 from gllm_ext._convert import quantize_model
 from gllm_ext._devices import check_device
 from gllm_ext._options import COMPUTE_DTYPES
-from gllm_ext._transformers import prepare_save_pretrained
+from gllm_ext._transformers import prepare_for_packed_weights
 from gllm_ext._transformers.config import GllmConfig
 from gllm_ext._transformers.loading import PackedLoad
 from gllm_ext._transformers.saving import state_to_save
@@ -63,7 +63,7 @@ class GllmQuantizer(HfQuantizer):
         options: dict[str, Any] = {"skip": config.skip, "precision": config.precision, "max_error": config.max_error}
         if load is not None:
             load.finish(config.precision)
-            prepare_save_pretrained(model, config.format, **options)
+            prepare_for_packed_weights(model, config.format, **options)
         elif config.format is not None:
             quantize_model(model, config.format, **options)
         model.is_quantized = False  # transformers would refuse `.half()` and `.float()`, which packed weights take.

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import weakref
 
 import accelerate
+import gguf
 import pytest
 import torch
 
@@ -144,3 +146,17 @@ def test_whole_models(kind, change):
     assert changed.bfloat16()(ids).logits.dtype == torch.bfloat16
     assert all(parameter.is_meta for parameter in changed.to("meta").parameters())
     assert (changed.lm_head.weight is changed.model.embed_tokens.weight) == (kind == "llama")
+
+
+def test_the_footprint_counts_packed_bytes_and_keeps_no_model_alive():
+    model = small_models.load()
+    in_file = sum(tensor.n_bytes for tensor in gguf.GGUFReader(small_models.gguf_file()).tensors)
+    assert model.get_memory_footprint(return_buffers=False) == in_file
+    assert model.get_memory_footprint() == in_file + sum(4 * buffer.numel() for buffer in model.buffers())
+
+    twin = copy.deepcopy(model)
+    twin.extra = torch.nn.Parameter(torch.ones(10))
+    assert twin.get_memory_footprint() == model.get_memory_footprint() + 40
+    alive = weakref.ref(twin)
+    del twin
+    assert alive() is None
