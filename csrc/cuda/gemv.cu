@@ -16,13 +16,13 @@
 //
 // A block has one tile, and its warps take turns at the records. They are added up in a fixed order.
 #include "cuda/epilogue.cuh"
+#include "cuda/gemv_values.cuh"
 #include "cuda/kernels.h"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/scales.cuh"
 #include "cuda/share.cuh"
 #include "cuda/spans.cuh"
-#include "cuda/values.cuh"
 
 namespace gllm::cuda {
 namespace {
@@ -44,11 +44,11 @@ __device__ inline float4 add_products(const uint32_t (&a)[4], const uint32_t (&b
 // The MMA has added up the lanes' products already.
 __device__ inline float4 gather_products(float4 sums) { return sums; }
 
-// Adds up one step of every span of x, for the offsets to multiply.
-template <bool Negated>
+// Adds up one step of every span of x, times a factor.
+template <int Factor>
 __device__ inline float4 add_activations(const uint32_t (&b)[2], float4 sums, uint32_t /*t*/) {
-  constexpr uint32_t kOnes = twice(Negated ? 0xbc00 : 0x3c00);
-  return ptx::mma<Real::f16>({kOnes, kOnes, kOnes, kOnes}, b, sums);
+  constexpr uint32_t kPair = twice(bits_of<Real::f16>(Factor));
+  return ptx::mma<Real::f16>({kPair, kPair, kPair, kPair}, b, sums);
 }
 
 #else  // Volta's MMA has other fragments. Here each lane multiplies its own pairs, and its quad adds them up.
@@ -70,20 +70,25 @@ __device__ inline float4 gather_products(float4 sums) {
   return {upper, upper, lower, lower};
 }
 
-template <bool Negated>
+template <int Factor>
 __device__ inline float4 add_activations(const uint32_t (&b)[2], float4 sums, uint32_t t) {
   const float2 first = ptx::unpack_f16(b[0]), second = ptx::unpack_f16(b[1]);
-  const float sum = (Negated ? -1 : 1) * ptx::sum_over_lanes<4>(first.x + first.y + second.x + second.y);
+  const float sum = Factor * ptx::sum_over_lanes<4>(first.x + first.y + second.x + second.y);
   return {sums.x + ptx::value_of_lane(sum, 8 * t), sums.y + ptx::value_of_lane(sum, 8 * t + 4), 0, 0};
 }
 
 #endif
 
 // A lane's quarter of a record times x, before the scales: in spans 2t and 2t + 1, each group of both rows.
-template <FormatId Id, Real Type>
+template <FormatId Id, Real Type, class Values>
 class Products {
  public:
-  __device__ Products(const Spans<Type>& x, uint32_t t) : x_(x), t_(t) {}
+  __device__ Products(const Spans<Type, Values::kOrder>& x, uint32_t t) : x_(x), t_(t) {
+    if constexpr (Values::kBias != 0) {
+      static_assert(kSpanGroups == 1 && !kIsVolta, "one MMA's sums must serve as the start of every span's");
+      start_ = sum_of_x<-Values::kBias>(0);
+    }
+  }
 
   __device__ void add(int span, const SpanValues& values) {
 #pragma unroll
@@ -92,7 +97,7 @@ class Products {
         const auto& [upper, lower] = values.pairs;
         return add_products({upper[run], lower[run], upper[run + 1], lower[run + 1]}, b, before, span, t_);
       };
-      const float4 sums = gather_products(sum_over(group, add_step));
+      const float4 sums = gather_products(sum_over(group, start_, add_step));
       if (span < 2 || span / 2 == t_) {
         dots_[span % 2][group][0] = span % 2 == 0 ? sums.x : sums.y;
         dots_[span % 2][group][1] = span % 2 == 0 ? sums.z : sums.w;
@@ -104,11 +109,7 @@ class Products {
 #pragma unroll
     for (int group = 0; group < kSpanGroups; ++group) {
       float4 x_sums = {};
-      if constexpr (Scales<Id>::kHasOffsets) {
-        x_sums = sum_over(group, [&](int, const uint32_t (&b)[2], float4 before) {
-          return add_activations<(Scales<Id>::kOffsetSign < 0)>(b, before, t_);
-        });
-      }
+      if constexpr (Scales<Id>::kHasOffsets) x_sums = sum_of_x<static_cast<int>(Scales<Id>::kOffsetSign)>(group);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int span = i / 2, half = i % 2, own = span * kSpanGroups + group;
@@ -135,8 +136,7 @@ class Products {
   static constexpr bool kHasWideScales = kEncoding<Id>.real == Real::f32 || kEncoding<Id>.real == Real::e8m0;
 
   template <class AddStep>
-  __device__ float4 sum_over(int group, AddStep add_step) const {
-    float4 sums = {};
+  __device__ float4 sum_over(int group, float4 sums, AddStep add_step) const {
 #pragma unroll
     for (int run = group * kGroupRuns; run < (group + 1) * kGroupRuns; run += 2) {
 #pragma unroll
@@ -145,20 +145,27 @@ class Products {
     return sums;
   }
 
-  const Spans<Type> x_;
+  template <int Factor>
+  __device__ float4 sum_of_x(int group) const {
+    return sum_over(group, {},
+                    [&](int, const uint32_t (&b)[2], float4 before) { return add_activations<Factor>(b, before, t_); });
+  }
+
+  const Spans<Type, Values::kOrder> x_;
   const uint32_t t_;
+  float4 start_ = {};  // takes the values' bias away
   float dots_[2][kSpanGroups][2];
 };
 
 // Where a thread stands in its block's tile.
-template <FormatId Id>
+template <FormatId Id, SpanOrder Order>
 struct Cursor {
   const uint32_t lane = threadIdx.x % kLanes;
   const uint32_t t = lane % 4;
   const uint32_t warp = ptx::warp_index();
   const uint32_t columns;
   uint32_t column = warp * kRecordColumns;
-  const uint32_t own_pair = lane / 4 * kSpan + 2 * t;  // columns into a record
+  const uint32_t own_pair = lane / 4 * kSpan + first_column(Order, t);  // columns into a record
   const uint8_t* record;
 
   __device__ Cursor(const PackedMatrix& weight, uint32_t records, uint32_t tile)
@@ -172,7 +179,8 @@ struct Cursor {
 
   // Past the end of a row the weights are zero, so any span of x will do.
   __device__ uint64_t x_column() const {
-    return kEncoding<Id>.block < kRecordColumns ? min(column + own_pair, columns - kSpan + 2 * t) : column + own_pair;
+    const uint32_t last = columns - kSpan + first_column(Order, t);
+    return kEncoding<Id>.block < kRecordColumns ? min(column + own_pair, last) : column + own_pair;
   }
 };
 
@@ -202,13 +210,15 @@ __device__ inline void finish_output(const Linear& call, uint32_t tile, uint32_t
 template <FormatId Id, Real Type>
 __global__ void __maxnreg__((gemv_registers(gemv_warps_per_sm(Id, Type, 1), kIsVolta)))
     one_token_kernel(const __grid_constant__ Linear call, const uint32_t records, const Routing /*none*/) {
-  Cursor<Id> at(call.weight, records, blockIdx.x);
+  using Values = GemvValues<Id, /*MayBias=*/Type != Real::f32 && !kIsVolta>;
+  Cursor<Id, Values::kOrder> at(call.weight, records, blockIdx.x);
   float totals[2] = {};
 #pragma unroll 1
   do {
     const Record<Id> record(at.record, at.lane);
-    Products<Id, Type> products({static_cast<const uint8_t*>(call.x) + at.x_column() * bytes_of(Type), at.t}, at.t);
-    static_for<kRecordSpans>([&]<int Span>() { products.add(Span, decode_span<Span>(record, at.t)); });
+    const uint8_t* x = static_cast<const uint8_t*>(call.x) + at.x_column() * bytes_of(Type);
+    Products<Id, Type, Values> products({x, at.t}, at.t);
+    Values::decode(record, at.t, [&](int span, const SpanValues& values) { products.add(span, values); });
     products.scale_into({record, at.t}, totals);
   } while (at.advance());
 
@@ -226,12 +236,13 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1)
   const BlockShare own(call, routing, kTileRows);
   if (own.is_idle) return;
   const uint32_t tokens = call.tokens;
-  Cursor<Id> at(call.weight, records, own.first_tile + own.row_block);
+  using Values = GemvValues<Id, /*MayBias=*/false>;
+  Cursor<Id, Values::kOrder> at(call.weight, records, own.first_tile + own.row_block);
   Record<Id> record(at.record, at.lane);
 #pragma unroll 1
   for (bool is_first = true, has_more = true; has_more; is_first = false) {
     SpanValues values[kRecordSpans];
-    static_for<kRecordSpans>([&]<int Span>() { values[Span] = decode_span<Span>(record, at.t); });
+    Values::decode(record, at.t, [&](int span, const SpanValues& decoded) { values[span] = decoded; });
     const Scales<Id> scales(record, at.t);
     const uint64_t x_column = uint64_t{own.first_token} * at.columns + at.x_column();
     has_more = at.advance();
@@ -242,7 +253,7 @@ __global__ void __launch_bounds__(kMaxGemvWarps* kLanes, 1)
       float* sums = own_partial_sums();
 #pragma unroll 1
       for (uint32_t token = 0; token < tokens; ++token, x += at.columns * bytes_of(Type), sums += 2 * blockDim.x) {
-        Products<Id, Type> products({x, at.t}, at.t);
+        Products<Id, Type, Values> products({x, at.t}, at.t);
 #pragma unroll
         for (int span = 0; span < kRecordSpans; ++span) products.add(span, values[span]);
         float totals[2] = {is_first ? 0 : sums[0], is_first ? 0 : sums[kLanes]};

@@ -15,18 +15,26 @@
 
 namespace gllm::cuda {
 
-template <Real Type>
+// Which eight columns of a span lane t has, and in what order.
+enum class SpanOrder : uint8_t {
+  pairs,  // 2t and 2t + 1 of each run, as the layout has them
+  runs,   // 2t of the four runs, and then 2t + 1
+  fours,  // 4t to 4t + 3 of each half
+};
+
+constexpr uint32_t first_column(SpanOrder order, uint32_t t) { return order == SpanOrder::fours ? 4 * t : 2 * t; }
+
+template <Real Type, SpanOrder Order>
 class Spans {
  public:
   uint32_t pieces[Type == Real::f32 ? 2 : 1][kSpanRuns];
   float units[2] = {1, 1};  // undo the scaling of spans 2t and 2t + 1
 
-  // `first_pair` is the lane's: the one at column 2t of span g.
+  // `first_pair` is the lane's: the one at its first_column of span g.
   __device__ Spans(const uint8_t* first_pair, uint32_t t) {
     using Pair = std::conditional_t<Type == Real::f32, float2, uint32_t>;
     Pair x[kSpanRuns];
-#pragma unroll
-    for (int i = 0; i < kSpanRuns; ++i) x[i] = reinterpret_cast<const Pair*>(first_pair)[i * kRun / 2];
+    load(reinterpret_cast<const Pair*>(first_pair), x);
     if constexpr (Type == Real::f16) {
 #pragma unroll
       for (int i = 0; i < kSpanRuns; ++i) pieces[0][i] = x[i];
@@ -38,6 +46,31 @@ class Spans {
   }
 
  private:
+  template <class Pair>
+  __device__ static void load(const Pair* first, Pair (&x)[kSpanRuns]) {
+    if constexpr (Order == SpanOrder::fours) {
+      struct alignas(2 * sizeof(Pair)) Four {
+        Pair low, high;
+      };
+#pragma unroll
+      for (int i = 0; i < kSpanRuns; i += 2) {
+        const Four four = *reinterpret_cast<const Four*>(first + i * kRun / 2);
+        x[i] = four.low;
+        x[i + 1] = four.high;
+      }
+    } else if constexpr (Order == SpanOrder::runs) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t even = first[i * kRun], odd = first[i * kRun + kRun / 2];
+        x[i] = ptx::permute<0x5410>(even, odd);
+        x[i + 2] = ptx::permute<0x7632>(even, odd);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSpanRuns; ++i) x[i] = first[i * kRun / 2];
+    }
+  }
+
   // Both return the bits of the span's unit.
 
   // A bf16 whose exponent has been lowered to under 32 is an f16, but for a shift. Infinity and NaN land on 31.

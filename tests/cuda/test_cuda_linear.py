@@ -106,7 +106,7 @@ def test_results_are_rounded_once_to_nearest_even(card, dtype):
     assert_same_bits(card.run(gllm_ext.linear, torch.ones(16, dtype=dtype), weight, values), values.to(dtype))
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q4_k", "q6_k", "mxfp4"])
+@pytest.mark.parametrize("format", ["q4_0", "q4_k", "q6_k", "mxfp4", "iq4_xs"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_activations_far_outside_f16s_range(card, gemv, format, dtype):
     weight, floats = random_weight(format, 16, 512)
@@ -117,6 +117,16 @@ def test_activations_far_outside_f16s_range(card, gemv, format, dtype):
     inputs = [x.to(dtype), *x.to(dtype)]
     for x, actual in zip(inputs, products(card, weight, inputs), strict=True):
         assert_close(actual, x, weight, floats)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_bias_of_iq4s_values_cancels(card, dtype):
+    """The worst case for it: every weight is the table's smallest, 1, and the activations do not cancel."""
+    blocks = torch.full((16, 8, 18), 0x88, dtype=torch.uint8)
+    blocks[..., 0], blocks[..., 1] = 0, 0x3C  # a scale of 1
+    x = (torch.rand(256) + 1).to(dtype)
+    actual = card.run(gllm_ext.linear, x, QuantizedTensor.from_blocks(blocks.flatten(1), "iq4_nl"))
+    assert ((actual - x.double().sum()).abs() <= torch.finfo(dtype).eps * x.double().sum()).all()
 
 
 @each_dtype
@@ -130,7 +140,7 @@ def test_a_value_keeps_its_bits_beside_one_a_million_times_larger(card, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("format", ["q4_1", "q6_k", "bf16"])
+@pytest.mark.parametrize("format", ["q4_1", "q6_k", "iq4_xs", "bf16"])
 @pytest.mark.parametrize("poison", [float("nan"), -float("inf")])
 def test_nan_and_infinity_reach_their_own_token_and_no_other(card, format, dtype, poison):
     weight, _ = random_weight(format, 16, 288 if format == "q4_1" else 256)
