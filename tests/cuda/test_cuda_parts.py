@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import gllm_ext
 from gllm_ext import QuantizedTensor, ops
 from support.experts import assert_routed, random_stack
-from support.parts import assert_product, make
+from support.parts import assert_product, make, squeeze_parts
 from support.products import TOLERANCES
 
 CASES = "int4-zeros int8-zeros int1 e4m3-blocks e5m2-rows mxfp8-odd nvfp4-odd squeeze3-outliers squeeze4"
@@ -31,6 +31,16 @@ def check_case(card, case):
     for tokens, dtype in [(1, torch.float32), (3, torch.bfloat16), (20, torch.float16)]:
         x, bias = torch.randn(tokens, floats.shape[1]).to(dtype), torch.randn(len(floats)) / 9
         assert_product(card.run(gllm_ext.linear, x, weight, bias), x, floats, TOLERANCES[dtype], bias)
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+@pytest.mark.parametrize("columns", [5, 2560, 2891])
+def test_rows_with_tables_that_take_each_warp_no_turn_or_several(card, bits, columns):
+    parts, floats = squeeze_parts(6, columns, bits, 0.02)
+    weight = QuantizedTensor.from_parts(f"squeeze{bits}", floats.shape, **parts)
+    for tokens, dtype in [*((1, dtype) for dtype in TOLERANCES), (8, torch.float32)]:
+        x = torch.randn(tokens, columns).to(dtype)
+        assert_product(card.run(gllm_ext.linear, x, weight), x, floats, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("format", ["q4_k", "_int4x128", "f16"])
