@@ -1,8 +1,10 @@
 // Moves weights between a format's own blocks and the layout of layout.h, without changing a bit.
 //
 // Format and layout each say where every bit lies, so one kernel serves all formats in both directions. A block takes a
-// record. Each thread works out the two positions of a bit, and then moves it for all 16 rows.
+// record. Each thread works out the two positions of a few bits that lie together in both, and then moves them for all
+// 16 rows.
 #include <algorithm>
+#include <array>
 
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
@@ -18,9 +20,47 @@ static_assert(std::ranges::all_of(for_all_formats([](auto id) { return id(); }),
          (row_bytes(id, kRecordColumns) <= 4 * kMaxRowWords && kLayouts[id].record_bytes() <= 4 * kMaxWords);
 }));
 
+// For each field, the bits that move together: a power of two, which they are also aligned to.
+struct Widths {
+  int of[kFieldCount];
+};
+
+int width_of(const Format& format, const Layout& layout, Field field) {
+  const auto [count, bits] = layout.encoding[field];
+  int width = 8;
+  while (bits % width != 0) width /= 2;
+  for (int i = 0; width > 1 && i < layout.count(field) * bits; ++i) {
+    const int value = i / bits, bit = i % bits;
+    const auto stays_together = [&](auto position) {
+      return position(bit) % width == bit % width && position(bit) - position(bit - bit % width) == bit % width;
+    };
+    // Blocks, and the quads of a half, are whole bytes apart.
+    while (!stays_together([&](int at) { return format.position(field, value % count, at); }) ||
+           !stays_together([&](int at) { return layout.position(field, 0, value, at); }) ||
+           !stays_together([&](int at) { return layout.position(field, 8, value, at); })) {
+      width /= 2;
+    }
+  }
+  return width;
+}
+
+const Widths& widths_of(FormatId format) {
+  static const auto kAll = [] {
+    std::array<Widths, kFormatCount> all = {};
+    for (FormatId id = 0; id < kFormatCount; ++id) {
+      for (int field = 0; field < kFieldCount && !is_dense(id); ++field) {
+        all[id].of[field] = width_of(kFormats[id], kLayouts[id], static_cast<Field>(field));
+      }
+    }
+    return all;
+  }();
+  return kAll[format];
+}
+
 struct Repack {
   Format format;
   Layout layout;
+  Widths widths;
   uint8_t* blocks;
   uint8_t* packed;
   int64_t rows;
@@ -30,13 +70,17 @@ struct Repack {
 };
 
 // XOR, where OR would do, also derives a sign that the format leaves to parity: all seven others are moved onto it.
-__device__ inline void move_bit(const uint32_t* from, int from_bit, uint32_t* to, int to_bit) {
-  if (from[from_bit / 32] >> from_bit % 32 & 1) atomicXor(&to[to_bit / 32], 1u << to_bit % 32);
+__device__ inline void move_bits(const uint32_t* from, uint32_t from_bit, uint32_t* to, uint32_t to_bit,
+                                 uint32_t mask) {
+  const uint32_t bits = from[from_bit / 32] >> from_bit % 32 & mask;
+  if (bits != 0) atomicXor(&to[to_bit / 32], bits << to_bit % 32);
 }
 
 __device__ void move_field(const Repack& job, Field field, uint32_t* blocks, uint32_t* record) {
   const auto [count, bits] = job.layout.encoding[field];
-  for (int i = threadIdx.x; i < job.layout.count(field) * bits; i += kThreads) {
+  const int width = job.widths.of[static_cast<int>(field)];
+  const uint32_t mask = (1U << width) - 1;
+  for (int i = threadIdx.x * width; i < job.layout.count(field) * bits; i += kThreads * width) {
     const int value = i / bits, bit = i % bits;
     const int block = value / count, in_block = value % count;
     const bool is_parity = job.format.is_parity(field, in_block);
@@ -53,16 +97,16 @@ __device__ void move_field(const Repack& job, Field field, uint32_t* blocks, uin
         const int in_blocks = 32 * kMaxRowWords * row + in_row;
         const int in_record = halves[row / 8] + row % 8 * strides[row / 8];
         if (job.is_packing) {
-          move_bit(blocks, in_blocks, record, in_record);
+          move_bits(blocks, in_blocks, record, in_record, mask);
         } else {
-          move_bit(record, in_record, blocks, in_blocks);
+          move_bits(record, in_record, blocks, in_blocks, mask);
         }
       }
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Repack job) {
+__global__ void __launch_bounds__(kThreads, 3) repack_kernel(const __grid_constant__ Repack job) {
   __shared__ uint32_t blocks[kMaxWords];
   __shared__ uint32_t record[kMaxWords];
 
@@ -74,9 +118,12 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   const int width = min(job.row_bytes - first_byte, int64_t{full_width});
   const int rows = min(job.rows - first_row, int64_t{kTileRows});
   const auto for_each_block_byte = [&](auto visit) {
-    for (int i = threadIdx.x; i < rows * width; i += kThreads) {
-      visit(job.blocks[(first_row + i / width) * job.row_bytes + first_byte + i % width],
-            reinterpret_cast<uint8_t*>(blocks + i / width * kMaxRowWords)[i % width]);
+#pragma unroll 1
+    for (int row = threadIdx.x / kLanes; row < rows; row += kThreads / kLanes) {
+      uint8_t* stored = job.blocks + (first_row + row) * job.row_bytes + first_byte;
+      auto* staged = reinterpret_cast<uint8_t*>(blocks + row * kMaxRowWords);
+#pragma unroll 1
+      for (int i = threadIdx.x % kLanes; i < width; i += kLanes) visit(stored[i], staged[i]);
     }
   };
 
@@ -102,6 +149,7 @@ void repack(const PackedMatrix& matrix, const uint8_t* blocks, bool is_packing, 
   // The kernel writes to only one of the two.
   const Repack job{kFormats[matrix.format],
                    kLayouts[matrix.format],
+                   widths_of(matrix.format),
                    const_cast<uint8_t*>(blocks),
                    const_cast<uint8_t*>(matrix.data),
                    matrix.rows,
