@@ -28,13 +28,21 @@ __global__ void __launch_bounds__(kMaxTeam) softmax_kernel(const Softmax call, c
   const HeldRow x({call.x, team.row()}, team, call.columns);
   const float largest = team.fold<Max>(call.columns, [&](Span span) { return x[span]; });
   const float shift = largest == Max::kIdentity ? 0 : largest;
-  const auto weights = [&](Span span, float scale) {
+  const auto weights = [&](Span span) {
     const Run scores = x[span];
-    return make_run([&](int i) { return expf(scores[i] - shift) * scale; });
+    return make_run([&](int i) { return expf(scores[i] - shift); });
   };
-  const float total = team.fold<Sum>(call.columns, [&](Span span) { return weights(span, 1); });
+  Run held = {};
+  const float total = team.fold<Sum>(call.columns, [&](Span span) {
+    const Run run = weights(span);
+    if (x.holds(span)) held = run;
+    return run;
+  });
   const float scale = total == 0 ? 0 : 1 / total;
-  team.for_each_span(call.columns, [&](Span span) { Row(call.out, team.row()).set(span, weights(span, scale)); });
+  team.for_each_span(call.columns, [&](Span span) {
+    const Run run = x.holds(span) ? held : weights(span);
+    Row(call.out, team.row()).set(span, make_run([&](int i) { return run[i] * scale; }));
+  });
 }
 
 __global__ void __launch_bounds__(kMaxTeam) norm_kernel(const Norm call, const Team team) {

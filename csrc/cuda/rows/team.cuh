@@ -19,7 +19,15 @@ struct Sum {
 
 struct Max {
   static constexpr float kIdentity = -INFINITY;
-  __device__ static float combine(float a, float b) { return b > a || isnan(b) ? b : a; }  // fmaxf would swallow a NaN
+  // fmaxf would swallow a NaN.
+  __device__ static float combine(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return b > a || isnan(b) ? b : a;
+#endif
+  }
 };
 
 class Team {
@@ -88,7 +96,8 @@ class HeldRow {
     if (first_ < columns) held_ = row[span_at(first_, columns)];
   }
 
-  __device__ Run operator[](Span span) const { return span.first == first_ ? held_ : row_[span]; }
+  __device__ bool holds(Span span) const { return span.first == first_; }
+  __device__ Run operator[](Span span) const { return holds(span) ? held_ : row_[span]; }
 
  private:
   Row row_;
