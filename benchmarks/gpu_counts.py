@@ -1,47 +1,73 @@
-"""Counts what the CUDA kernels execute and read, in the emulator. Run it with PYTHONPATH=tests; it needs no GPU."""
+"""Counts what every CUDA kernel executes, moves and takes of an SM. Run it with PYTHONPATH=tests; it needs no GPU."""
 
 import argparse
+import re
+import sys
 
-import torch
+from gllm_ext._backends.cuda import built_target
+from gllm_ext._planner.occupancy import LANES, ceil_div, resident_blocks
+from support import census
+from support.cards import built_sms
+from support.machine_code import Resources, main_loops, resources
 
-from support.cards import EmulatedCard, built_sms
-from support.counts import SIZE, count_gemv, count_product
-
-FORMATS = ["q4_0", "q4_1", "q4_k", "mxfp4", "nvfp4", "iq4_nl", "iq4_xs", "q6_k", "q8_0", "iq2_xs"]
-CASES = [(torch.float16, 1), (torch.bfloat16, 1), (torch.float32, 1), (torch.bfloat16, 8)]
+HEADINGS = ["Kernel", "Case", "PTX", "Loop", "Main bytes", "All bytes", "Conflicts", "Registers", "Shared KiB", "Warps"]
+LOOPS = ("one_token", "mma", "wgmma")  # in which the warps that multiply also decode, a panel at a time
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sm", nargs="+", type=int, default=built_sms(), help="by default, all that are built in")
-    parser.add_argument("--formats", nargs="+", default=FORMATS)
+    parser.add_argument("--sm", nargs="+", type=int, default=built_sms(), choices=built_sms(), help="all by default")
+    parser.add_argument(
+        "--formats",
+        nargs="+",
+        default=census.ALL_FORMATS,
+        choices=census.ALL_FORMATS,
+        metavar="LAYOUT",
+        help="leaves out the kernels that are compiled for other layouts",
+    )
     args = parser.parse_args()
-
-    for sm in args.sm:
-        print(f"\nsm_{sm}, emulated, {SIZE}x{SIZE}: thread instructions for each weight, and traffic in f16\n")
-        print("| format | f16 | bf16 | f32 | bf16, 8 tokens | weight traffic | all traffic | blocks x threads |")
-        print("|---|---|---|---|---|---|---|---|")
-        for format in args.formats:
-            counts = [count_gemv(EmulatedCard(sm), format, dtype, tokens) for dtype, tokens in CASES]
-            first = counts[0]
-            cells = [f"`{format}`", *(f"{count.instructions:.2f}" for count in counts)]
-            cells += [f"{first.weight_traffic:.2f}x", f"{first.all_traffic:.2f}x"]
-            print("| " + " | ".join(cells) + f" | {first.launch.grid[0]} x {first.launch.block[0]} |", flush=True)
-        count_gemms(sm, args.formats)
+    if not args.sm:
+        parser.error("gllm_ext was built without CUDA kernels")
+    if left_out := [f"sm_{sm}: {kernel}" for sm in args.sm for kernel in tabulate(sm, args.formats)]:
+        sys.exit("\n".join(["tests/support/census.py has no case for these kernels:", *left_out]))
 
 
-def count_gemms(sm: int, formats: list[str]) -> None:
-    """One block's work on a long row, with its start and its epilogue."""
-    rows, columns, card = 256, 4096, EmulatedCard(sm, sm_count=1)
-    dtypes = [dtype for dtype in card.target.families[0].types if dtype != torch.float32]
-    cases = [(dtype, tokens) for tokens in (16, 64) for dtype in dtypes]
-    print(f"\nsm_{sm}, emulated, {rows}x{columns} on one SM: thread instructions for each weight\n")
-    names = [f"{str(dtype).removeprefix('torch.')}, {tokens} tokens" for dtype, tokens in cases]
-    print(f"| format | {' | '.join(names)} | bank conflicts |\n|---|{'---|' * (len(cases) + 1)}")
-    for format in formats:
-        launches = [count_product(card, format, dtype, tokens, rows, columns)[0] for dtype, tokens in cases]
-        cells = [f"{launch.thread_instructions / (rows * columns):.2f}" for launch in launches]
-        print(f"| `{format}` | {' | '.join(cells)} | {sum(launch.bank_conflicts for launch in launches)} |", flush=True)
+def tabulate(sm: int, formats: list[str]) -> list[str]:
+    """Prints the tables, and returns the module's kernels that they miss."""
+    used_by, counted = resources(sm), set()
+    print(f"# sm_{sm}, emulated and compiled; docs/counts.md explains the columns")
+    for title, cases in census.all_cases(sm, formats).items():
+        counts = [census.count(sm, case) for case in cases]
+        counted |= {count.launch.kernel for count in counts}
+        symbols = [used_by[count.launch.kernel].symbol for count in counts if count.case.kernel in LOOPS]
+        loops = main_loops(sm, symbols) if symbols else {}
+        print(f"\n## {title}\n\n| {' | '.join(HEADINGS)} |\n|{'---|' * len(HEADINGS)}")
+        for count in counts:
+            used = used_by[count.launch.kernel]
+            print(f"| {' | '.join(cells(sm, count, used, loops.get(used.symbol)))} |", flush=True)
+    print(f"\n{len(counted)} of the {len(used_by)} kernels for sm_{sm} are in these tables.\n")
+    wanted = (kernel for kernel in used_by.keys() - counted if census.format_of(kernel) in (None, *formats))
+    return sorted(kernel for kernel in wanted if not any(re.search(it, kernel) for it in census.unreachable(sm)))
+
+
+def cells(sm: int, count: census.Count, used: Resources, loop: list[str] | None) -> list[str]:
+    gpu, launch = built_target(sm, 1).architecture, count.launch
+    # From SM90, ptxas's figure includes what the system reserves.
+    static = max(used.static_shared_bytes - gpu.reserved_shared * (sm >= 90), 0)
+    threads, shared = launch.block[0], max(launch.shared_bytes, static)
+    warps = resident_blocks(gpu, threads, used.registers, shared) * ceil_div(threads, LANES)
+    return [
+        count.case.kernel,
+        count.case.name,
+        f"{count.instructions:.2f}",
+        f"{len(loop) / count.case.loop_weights:.2f}" if loop else "",
+        f"{count.main_traffic:.2f}x" if count.main_traffic else "",
+        f"{count.all_traffic:.2f}x",
+        f"{count.conflicts:.3g}",
+        str(used.registers) + (" and a stack" if used.stack_bytes else ""),
+        f"{shared / 1024:.1f}",
+        f"{warps} of {gpu.warps_per_sm}",
+    ]
 
 
 if __name__ == "__main__":

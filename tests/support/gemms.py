@@ -45,25 +45,29 @@ class Gemm:
         """What tells its code from any other's."""
         return self.family.unit, self.format, self.input, None if self.family.unit == "tcgen05" else self.tiling.tokens
 
-    def run(self, card, x, weight, bias=None, activation=None, parts=1, cluster=1):
-        """In the emulator it also checks what was launched, and that no bank had a conflict."""
+    def chosen(self, parts=1, cluster=1):
+        """A context in which every product takes this kernel."""
         tile = (self.tiling.tokens, self.tiling.rows, 0)
         choices = {"tile": tile, "stages": self.tiling.stages, "split_k": parts, "cluster": cluster}
         choices |= {"input": self.input, "is_sparse": bool(kept_layout(self.format))}
-        options = {"activation": activation, "precision": self.precision}
         plan = Plan("", "gemm", self.family.unit, 0, "", **choices, _family=self.family.name)
-        with mock.patch.multiple(cuda, plan_for=lambda *_: plan, forced_path=lambda: plan.unit):
+        return mock.patch.multiple(cuda, plan_for=lambda *_: plan, forced_path=lambda: plan.unit)
+
+    def run(self, card, x, weight, bias=None, activation=None, parts=1, cluster=1):
+        """In the emulator it also checks what was launched, and that no bank had a conflict."""
+        options, unit = {"activation": activation, "precision": self.precision}, self.family.unit
+        with self.chosen(parts, cluster):
             y = card.run(lambda *given: gllm_ext.linear(*given, **options), x, weight, bias)
         if hasattr(card, "gpu"):
             first = ["encode"] if self.input in NARROW_INPUTS else ["tf32"] * (self.input == "tf32")
-            names = first + [plan.unit] + ["sum_parts"] * (parts > 1)
+            names = first + [unit] + ["sum_parts"] * (parts > 1)
             assert card.kernels()[-len(names) :] == [f"{name}_kernel" for name in names]
             launch = card.gpu.launches[-2 if parts > 1 else -1]
             assert gemm_name(launch.kernel) == self.name
             assert (launch.block[0], launch.shared_bytes) == (self.tiling.threads, self.tiling.shared_bytes)
             assert max(launch.cluster[0], 1) == cluster
             # tcgen05.cp's tile of scales leaves the 16 rows of a warp only 8 banks.
-            is_excused = plan.unit == "tcgen05" and self.input in ("mxfp8", "mxfp4", "nvfp4")
+            is_excused = unit == "tcgen05" and self.input in ("mxfp8", "mxfp4", "nvfp4")
             assert launch.bank_conflicts == 0 or is_excused, self
             # The emulator does not miss the fence between reading a stage and letting TMA refill it.
             assert ("fence.proxy.async.shared::cta" in launch.opcodes) == self.family.is_persistent

@@ -59,9 +59,33 @@ def resources(sm):
     return _all_resources().get(sm) or pytest.skip(f"sm_{sm} was built as PTX alone")
 
 
-def disassemble(sm, symbols):
-    """Each kernel's instructions, without their operands."""
+def _listings(sm, symbols):
+    """Each kernel's instructions, as their address, opcode and operands."""
     target = "sm_" + toolchain.TARGETS.get(sm, str(sm))
     text = _dump("--dump-sass", "--gpu-architecture", target, "--function", ",".join(symbols))
     functions = (part.split(maxsplit=1) for part in text.split("Function : ")[1:])
-    return {symbol: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([\w.]+)", code) for symbol, code in functions}
+    line = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([\w.]+)([^;]*);"
+    return {symbol: re.findall(line, code) for symbol, code in functions}
+
+
+def disassemble(sm, symbols):
+    """Each kernel's instructions, without their operands."""
+    return {symbol: [opcode for _, opcode, _ in lines] for symbol, lines in _listings(sm, symbols).items()}
+
+
+def main_loops(sm, symbols):
+    """The opcodes of the shortest loop around all of a kernel's tensor-core products, for those that have one."""
+    loops = {}
+    for symbol, lines in _listings(sm, symbols).items():
+        index_of = {int(address, 16): index for index, (address, _, _) in enumerate(lines)}
+        # ptxas closes a group of wgmma with an empty one, which writes RZ.
+        products = [
+            i for i, (_, op, operands) in enumerate(lines) if "MMA" in op.split(".")[0] and " RZ, g" not in operands
+        ]
+        branches = [
+            (index_of[int(to.split()[-1], 16)], i) for i, (_, op, to) in enumerate(lines) if op.split(".")[0] == "BRA"
+        ]
+        around = [lines[to : at + 1] for to, at in branches if products and to <= products[0] and products[-1] < at]
+        if around:
+            loops[symbol] = [opcode for _, opcode, _ in min(around, key=len)]
+    return loops

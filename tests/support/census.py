@@ -1,0 +1,276 @@
+"""A small run of each CUDA kernel in the emulator, with the work that it stands for."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+import gllm_ext
+from gllm_ext import QuantizedTensor, _backends, ops
+from gllm_ext._backends import cuda
+from gllm_ext._formats import GROUPED_FORMATS, LAYOUTS, format_info, kept_layout
+from support.blocks import FLOAT_FORMATS, FORMATS
+from support.cards import EmulatedCard
+from support.counts import SECTOR_BYTES
+from support.gemms import NARROW_INPUTS, distinct, gemm_name, gemms, narrow_and_sparse_gemms
+from support.operators import BF16, CASES, F16, F32
+from support.parts import squeeze_parts
+
+TABLE_FORMATS = ("squeeze3", "squeeze4")
+ALL_FORMATS = (*FORMATS, *TABLE_FORMATS)
+TYPE_NAMES = {F16: "f16", BF16: "bf16", F32: "f32"}
+# With these rows on one SM, the GEMV's blocks are those of 4096x4096 on 132.
+ROWS, COLUMNS, GEMM_COLUMNS = 32, 4096, 2048
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: str  # without its template's arguments
+    name: str
+    run: Callable  # It returns the operand whose bytes matter most, or None.
+    elements: int  # that instructions are counted for
+    least_bytes: int  # every operand and result, once
+    main_bytes: int = 0  # the least of what `run` returns
+    loop_weights: int = 0  # of a thread, in one turn of the main loop
+
+
+@dataclass(frozen=True)
+class Count:
+    case: Case
+    launch: object
+    instructions: float  # of threads, for each element
+    main_traffic: float | None  # sectors asked for, over the least
+    all_traffic: float
+    conflicts: float  # extra passes through shared memory, for 1000 elements
+
+
+def count(sm, case):
+    card = EmulatedCard(sm, sm_count=1, seed=0)
+    torch.manual_seed(0)
+    with card.active():
+        main = case.run()
+    launch = [launch for launch in card.gpu.launches if f"::{case.kernel}_kernel" in launch.kernel][-1]
+    return Count(
+        case,
+        launch,
+        launch.thread_instructions / case.elements,
+        None if main is None else launch.sectors_read_from(main) * SECTOR_BYTES / case.main_bytes,
+        (launch.sectors_read + launch.sectors_written) * SECTOR_BYTES / case.least_bytes,
+        1000 * launch.bank_conflicts / case.elements,
+    )
+
+
+def format_of(kernel):
+    """The one that a kernel was compiled for, from its C++ name; None if it serves several, or has no weight."""
+    if gemm := gemm_name(kernel):
+        return gemm[1].removesuffix(":2of4")
+    if match := re.search(r"::(?:one_token|few_tokens|decode)_kernel<(\d+)", kernel):
+        return FORMATS[int(match[1])]
+    match = re.search(r"::(?:dense_gemv|decode_dense)_kernel<\(gllm::Real\)(\d)", kernel)
+    return match and FLOAT_FORMATS[int(match[1]) - 1]
+
+
+def _weight_bytes(format, rows, columns):
+    if format in TABLE_FORMATS:
+        return rows * (format_info(format).row_bytes(columns) + 4 * 2 ** int(format[-1]))
+    return rows * format_info(format).row_bytes(columns)
+
+
+def _packed(format, rows, columns):
+    """Random bytes, so that the lookups in a codebook scatter. In a 2:4 weight they must also be valid positions."""
+    if format in TABLE_FORMATS:
+        parts, _ = squeeze_parts(rows, columns, int(format[-1]), 0)
+        return QuantizedTensor.from_parts(format, (rows, columns), **parts)._packed
+    size = _backends.storage_of(torch.empty(0), format).packed_bytes(format, rows, columns)
+    return torch.full((size,), 0x44).byte() if kept_layout(format) else torch.randint(256, (size,)).byte()
+
+
+def _product(kernel, name, format, dtype, tokens, rows, columns, choose, precision="exact", x_bytes=None):
+    def run():
+        packed, x = _packed(format, rows, columns), torch.randn(tokens, columns).to(dtype)
+        with choose():
+            torch.ops.gllm_ext.linear(x, packed, format, rows, columns, None, None, precision)
+        return packed
+
+    weight_bytes = _weight_bytes(format, rows, columns)
+    least = weight_bytes + tokens * (columns * (x_bytes or dtype.itemsize) + rows * dtype.itemsize)
+    return Case(kernel, name, run, rows * columns, least, weight_bytes)
+
+
+def gemv(format, dtype, tokens=1):
+    kernel = "one_token" if tokens == 1 else "few_tokens"
+    kernel = "lookup_gemv" if format in TABLE_FORMATS else "dense_gemv" if format in FLOAT_FORMATS else kernel
+    name = f"`{format}`, {TYPE_NAMES[dtype]}, {tokens}"
+    choose = partial(mock.patch.dict, os.environ, GLLM_CUDA_UNIT="gemv")
+    case = _product(kernel, name, format, dtype, tokens, ROWS, COLUMNS, choose)
+    return replace(case, loop_weights=16 * 256 // 32)
+
+
+def gemm(kernel):
+    """One whole tile, with its start and its epilogue."""
+    tiling, is_narrow = kernel.tiling, kernel.input in NARROW_INPUTS
+    name = f"`{kernel.format}`, {kernel.input}, {tiling.tokens}x{tiling.rows}"
+    shape = BF16 if is_narrow else kernel.dtype, tiling.tokens, tiling.rows, GEMM_COLUMNS
+    x_bytes = tiling.slice_bytes / tiling.slice_columns
+    case = _product(kernel.family.unit, name, kernel.format, *shape, kernel.chosen, kernel.precision, x_bytes)
+    kept = kept_layout(kernel.format)
+    stored = LAYOUTS[kept or kernel.format]
+    panel_columns = (256 // stored.block_bytes if stored.block_size == 1 else 256) * (2 if kept else 1)
+    return replace(case, loop_weights=tiling.rows * panel_columns // 256)  # Eight warps share the tile's rows.
+
+
+def _gemms(target, formats):
+    wide = [kernel for format in formats if format in FORMATS for kernel in gemms(target, target.families[0], format)]
+    others = [kernel for kernel in narrow_and_sparse_gemms(target) if kernel.format.removesuffix(":2of4") in formats]
+    return [gemm(kernel) for kernel in distinct(wide)], [gemm(kernel) for kernel in distinct(others)]
+
+
+def _passes(target):
+    """What runs before and after a GEMM, for each element of x or of y."""
+    tokens, family = 16, target.families[0]
+    size = tokens * COLUMNS
+
+    def beside(kernel, name, main, elements, least, parts=1):
+        shape = main.format, BF16 if main.input in NARROW_INPUTS else main.dtype, main.tiling.tokens, 128, COLUMNS // 4
+        product = _product(kernel, name, *shape, partial(main.chosen, parts), main.precision)
+        count = main.tiling.tokens * elements
+        return Case(kernel, name, partial(_without_result, product.run), count, count * least)
+
+    wide = {kernel.input: kernel for kernel in gemms(target, family, "q4_0")}
+    yield beside("sum_parts", "2 parts, f16", wide["f16"], 128, 2 * 4 + 2, parts=2)
+    if "tf32" in wide:
+        yield beside("tf32", "f32", wide["tf32"], COLUMNS // 4, 8)
+    for input, main in {k.input: k for k in narrow_and_sparse_gemms(target) if not kept_layout(k.format)}.items():
+        yield beside("encode", input, main, COLUMNS // 4, 2 + main.tiling.slice_bytes / main.tiling.slice_columns)
+
+    def round_to(precision, run):
+        x = torch.randn(tokens, COLUMNS).to(BF16)
+        cuda.round_activations(x, precision, run, torch.empty_like(x))
+
+    for precision, run in (("int8", 32), ("fp8_e4m3", 128), ("nvfp4", 16)):
+        yield Case("round", precision, partial(round_to, precision, run), size, 4 * size)
+
+
+def _without_result(function, *arguments, **options):
+    function(*arguments, **options)
+
+
+def expansion(format):
+    """To f16."""
+    rows, columns = 16, 1024
+
+    def run():
+        packed, out = _packed(format, rows, columns), torch.empty(rows, columns, dtype=F16)
+        if kept := kept_layout(format):
+            return cuda.decode_sparse_rows(packed, kept, rows, columns, None, out)
+        cuda.decode_rows(packed, format, rows, columns, None, out)
+        return packed
+
+    kernel = "lookup_decode" if format in TABLE_FORMATS else "decode_dense" if format in FLOAT_FORMATS else "decode"
+    size = _weight_bytes(format, rows, columns)
+    return Case(
+        "spread" if kept_layout(format) else kernel, f"`{format}`", run, rows * columns, size + 2 * rows * columns, size
+    )
+
+
+def repacking(format, is_packing):
+    rows, columns = 16, 256
+
+    def run():
+        blocks, packed = torch.randint(256, (rows, size // rows)).byte(), _packed(format, rows, columns)
+        cuda.native().repack(blocks, packed, format, rows, columns, is_packing)
+        return blocks if is_packing else packed
+
+    size = _weight_bytes(format, rows, columns)
+    return Case("repack", f"`{format}`, {'in' if is_packing else 'out'}", run, rows * columns, 2 * size, size)
+
+
+def quantizing(format):
+    """From bf16."""
+    rows, columns = 32, 256
+
+    def run():
+        gllm_ext.quantize(weight := torch.randn(rows, columns).to(BF16), format)
+        return weight
+
+    is_grouped, size = format not in LAYOUTS or format in GROUPED_FORMATS, rows * columns
+    written = size if is_grouped else _weight_bytes(format, rows, columns)  # A group's codes are a byte each.
+    return Case(
+        f"quantize_{'groups' if is_grouped else 'blocks'}", f"`{format}`", run, size, 2 * size + written, 2 * size
+    )
+
+
+def _quantizers(formats):
+    writable = [name for name, info in gllm_ext.formats().items() if info.writable and name in LAYOUTS]
+    blocks = [name for name in writable if name in formats and name not in FLOAT_FORMATS]
+    return [quantizing(name) for name in (*blocks, *GROUPED_FORMATS, "mxfp8")]
+
+
+def attention(kernel, dtype, group, queries, keys, head_dim=128):
+    """One key head. Decoding is counted for each element of the cache, and a prompt for each score."""
+
+    def run():
+        q, k, v = (torch.randn(1, *shape, head_dim).to(dtype) for shape in ((group, queries), (1, keys), (1, keys)))
+        ops.attention(q, k, v)
+        return k
+
+    cache, rows = keys * head_dim, group * queries * head_dim
+    name = f"{TYPE_NAMES[dtype]}, {group * queries} rows of {head_dim}"
+    elements = queries * keys if kernel == "prompt" else 2 * cache
+    return Case(f"{kernel}_attention", name, run, elements, 2 * (cache + rows) * dtype.itemsize, cache * dtype.itemsize)
+
+
+def _attention(sm):
+    yield from (attention("decode", dtype, group, 1, 2048) for dtype in TYPE_NAMES for group in (1, 4, 8))
+    yield attention("decode", F16, 4, 1, 2048, head_dim=126)
+    split, outputs, parts = attention("decode", F16, 4, 1, 2048), 4 * 128, 4
+    yield Case("merge_attention", "4 parts", partial(_without_result, split.run), outputs, outputs * (4 * parts + 2))
+    for dtype in [F16] * (sm >= 75) + [BF16] * (sm >= 80):
+        yield from (attention("prompt", dtype, 1, 64 if dim > 128 else 128, 1024, dim) for dim in (64, 96, 128, 256))
+
+
+def row_operator(name):
+    """In bf16, on rows of 4096, or on 32 heads of 128."""
+    operator, shape = CASES[name], (4, 32, 128) if name.startswith("rope") else (1, 4, 4096)
+    size = torch.Size(shape).numel()
+
+    def run():
+        inputs = operator.inputs(shape, BF16)
+        operator.run(*inputs)
+        return inputs[0]
+
+    kernel = next((word for word in ("rope", "norm", "softmax") if word in name), "elementwise")
+    kernel = "reduce" if name in ("vec_dot", "vec_sum", "vec_sum_squares", "vec_max") else kernel
+    results = 0 if kernel == "reduce" else 2 if name == "add_rms_norm" else 1
+    sizes = {"x": size, "w": shape[-1], "t": shape[0] * shape[-1] * 3 // 8}
+    return Case(kernel, name, run, size, 2 * (sum(map(sizes.get, operator.operands)) + results * size), 2 * size)
+
+
+def all_cases(sm, formats=ALL_FORMATS):
+    """By the title of their table. Kernels that serve every format run whatever `formats` are."""
+    target = cuda.built_target(sm, 1)
+    wide, narrow = _gemms(target, formats)
+    weights = list(dict.fromkeys([*formats, *TABLE_FORMATS]))
+    products = [(F16, 1), (BF16, 1), (F32, 1), (BF16, 8)]
+    quantized = [format for format in formats if format not in (*FLOAT_FORMATS, *TABLE_FORMATS)] or ["q4_0"]
+    return {
+        "GEMV, for each weight (format, type of x, tokens)": [gemv(format, *x) for format in weights for x in products],
+        "GEMMs, for each weight (format, input, tile)": wide,
+        "Narrow and 2:4 GEMMs, for each weight": narrow,
+        "Passes around a GEMM, for each element": list(_passes(target)),
+        "Attention, for each element of the cache, each output of a merge, or each score": list(_attention(sm)),
+        "Row operators, for each element": [row_operator(name) for name in CASES],
+        "Expanding, for each weight": [expansion(format) for format in (*weights, "f16:2of4")],
+        "Repacking, for each weight": [repacking(format, way) for format in quantized for way in (True, False)],
+        "Quantizing, for each weight": _quantizers(formats),
+    }
+
+
+def unreachable(sm):
+    """Kernels that every build has, and that this SM never launches: it lacks the tensor cores that they feed."""
+    patterns = [r"::tf32_kernel", r"::prompt_attention_kernel<\(gllm::Real\)3"] * (sm < 80)
+    return patterns + [r"::encode_kernel", r"::prompt_attention_kernel"] * (sm < 75)
