@@ -60,6 +60,17 @@ __device__ inline uint2 grid_four(const Record<Id>& record, uint32_t t, uint2 si
   }
 }
 
+// As ptx::look_up. Half of the table must be in a register, and ptxas would copy a constant into one before every
+// lookup. It cannot know that threadIdx.z is 0.
+template <uint64_t Table>
+__device__ inline uint32_t look_up_held(uint32_t nibbles) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(bytes)
+      : "r"(uint32_t(Table) ^ threadIdx.z), "n"(uint32_t(Table >> 32)), "r"(nibbles));
+  return bytes;
+}
+
 // In SpanOrder::runs, and larger by kIq4Bias: the lookups of decode_iq4, without what puts them in order and takes the
 // bias away.
 __device__ inline void decode_biased_iq4(uint32_t word, uint32_t (&pairs)[kSpanRuns]) {
@@ -68,7 +79,7 @@ __device__ inline void decode_biased_iq4(uint32_t word, uint32_t (&pairs)[kSpanR
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const uint32_t codes = word >> 16 * i;
-    const uint32_t bytes = 0x80808080 + ptx::look_up<kPositive>(codes ^ 0x8888) - ptx::look_up<kNegative>(codes);
+    const uint32_t bytes = 0x80808080 + look_up_held<kPositive>(codes ^ 0x8888) - look_up_held<kNegative>(codes);
     pairs[2 * i] = ptx::permute<0x5150>(bytes, kTops);
     pairs[2 * i + 1] = ptx::permute<0x5352>(bytes, kTops);
   }
@@ -108,6 +119,10 @@ struct GemvValues {
         });
       } else {
         values = decode_span<Span>(record, t);
+        if constexpr (kEncoding<Id>.code == Code::e5m2) {  // It is so cheap that nvcc would repeat it for each token.
+#pragma unroll
+          for (int i = 0; i < 2 * kSpanRuns; ++i) asm volatile("" : "+r"(values.pairs[i % 2][i / 2]));
+        }
       }
       visit(Span, values);
     });
