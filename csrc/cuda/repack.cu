@@ -20,36 +20,42 @@ static_assert(std::ranges::all_of(for_all_formats([](auto id) { return id(); }),
          (row_bytes(id, kRecordColumns) <= 4 * kMaxRowWords && kLayouts[id].record_bytes() <= 4 * kMaxWords);
 }));
 
-// For each field, the bits that move together: a power of two, which they are also aligned to.
-struct Widths {
-  int of[kFieldCount];
+// A field's values, cut into the parts that lie together within a byte, both in a block and in a record.
+struct Parts {
+  uint8_t count = 0;
+  uint8_t first_bits[33] = {};  // and then the end of the last
 };
+using FieldParts = std::array<Parts, kFieldCount>;
 
-int width_of(const Format& format, const Layout& layout, Field field) {
-  const auto [count, bits] = layout.encoding[field];
-  int width = 8;
-  while (bits % width != 0) width /= 2;
-  for (int i = 0; width > 1 && i < layout.count(field) * bits; ++i) {
-    const int value = i / bits, bit = i % bits;
-    const auto stays_together = [&](auto position) {
-      return position(bit) % width == bit % width && position(bit) - position(bit - bit % width) == bit % width;
-    };
-    // Blocks, and the quads of a half, are whole bytes apart.
-    while (!stays_together([&](int at) { return format.position(field, value % count, at); }) ||
-           !stays_together([&](int at) { return layout.position(field, 0, value, at); }) ||
-           !stays_together([&](int at) { return layout.position(field, 8, value, at); })) {
-      width /= 2;
+Parts parts_of(const Format& format, const Layout& layout, Field field) {
+  const FieldShape shape = layout.encoding[field];
+  const auto begins_part = [&](int bit) {
+    for (int value = 0; value < layout.count(field); ++value) {
+      const auto is_cut = [&](auto position) {
+        return position(bit) % 8 == 0 || position(bit) != position(bit - 1) + 1;
+      };
+      // Blocks, and the quads of a half, are whole bytes apart.
+      if (is_cut([&](int at) { return format.position(field, value % shape.count, at); }) ||
+          is_cut([&](int at) { return layout.position(field, 0, value, at); }) ||
+          is_cut([&](int at) { return layout.position(field, 8, value, at); })) {
+        return true;
+      }
     }
+    return false;
+  };
+  Parts parts;
+  for (int bit = 1; bit <= shape.bits; ++bit) {
+    if (bit == shape.bits || begins_part(bit)) parts.first_bits[++parts.count] = static_cast<uint8_t>(bit);
   }
-  return width;
+  return parts;
 }
 
-const Widths& widths_of(FormatId format) {
+const FieldParts& field_parts(FormatId format) {
   static const auto kAll = [] {
-    std::array<Widths, kFormatCount> all = {};
+    std::array<FieldParts, kFormatCount> all;
     for (FormatId id = 0; id < kFormatCount; ++id) {
       for (int field = 0; field < kFieldCount && !is_dense(id); ++field) {
-        all[id].of[field] = width_of(kFormats[id], kLayouts[id], static_cast<Field>(field));
+        all[id][field] = parts_of(kFormats[id], kLayouts[id], static_cast<Field>(field));
       }
     }
     return all;
@@ -60,7 +66,7 @@ const Widths& widths_of(FormatId format) {
 struct Repack {
   Format format;
   Layout layout;
-  Widths widths;
+  FieldParts parts;
   uint8_t* blocks;
   uint8_t* packed;
   int64_t rows;
@@ -77,11 +83,11 @@ __device__ inline void move_bits(const uint32_t* from, uint32_t from_bit, uint32
 }
 
 __device__ void move_field(const Repack& job, Field field, uint32_t* blocks, uint32_t* record) {
-  const auto [count, bits] = job.layout.encoding[field];
-  const int width = job.widths.of[static_cast<int>(field)];
-  const uint32_t mask = (1U << width) - 1;
-  for (int i = threadIdx.x * width; i < job.layout.count(field) * bits; i += kThreads * width) {
-    const int value = i / bits, bit = i % bits;
+  const Parts& parts = job.parts[static_cast<int>(field)];
+  const int count = job.layout.encoding[field].count;
+  for (int i = threadIdx.x; i < job.layout.count(field) * parts.count; i += kThreads) {
+    const int value = i / parts.count, bit = parts.first_bits[i % parts.count];
+    const uint32_t mask = (1U << (parts.first_bits[i % parts.count + 1] - bit)) - 1;
     const int block = value / count, in_block = value % count;
     const bool is_parity = job.format.is_parity(field, in_block);
     if (is_parity && !job.is_packing) continue;
@@ -149,7 +155,7 @@ void repack(const PackedMatrix& matrix, const uint8_t* blocks, bool is_packing, 
   // The kernel writes to only one of the two.
   const Repack job{kFormats[matrix.format],
                    kLayouts[matrix.format],
-                   widths_of(matrix.format),
+                   field_parts(matrix.format),
                    const_cast<uint8_t*>(blocks),
                    const_cast<uint8_t*>(matrix.data),
                    matrix.rows,
