@@ -3,16 +3,17 @@
 import pytest
 import torch
 
+from support import census
 from support.blocks import FOUR_BIT
 from support.counts import count_gemv, count_product
 
 TARGET = 2.5
-# These kernels miss it, and may not get worse. docs/performance.md has the reasons.
+# These kernels miss it, and may not get worse. docs/counts.md has the reasons.
 MISSES = {
     (70, "float16"): dict(zip(FOUR_BIT, [5.8, 6.2, 6.4, 7.2, 7.3, 6.2, 7.2], strict=True)),
-    (75, "float16"): {"nvfp4": 2.9, "iq4_nl": 3.4, "iq4_xs": 3.5},
-    (80, "float16"): {"nvfp4": 2.75, "iq4_nl": 3.25, "iq4_xs": 3.35},
-    (80, "bfloat16"): {"mxfp4": 2.55, "nvfp4": 3.05, "iq4_nl": 3.6, "iq4_xs": 3.7},
+    (75, "float16"): {"nvfp4": 2.9, "iq4_nl": 3.0, "iq4_xs": 3.1},
+    (80, "float16"): {"nvfp4": 2.75, "iq4_nl": 2.75, "iq4_xs": 2.85},
+    (80, "bfloat16"): {"mxfp4": 2.55, "nvfp4": 3.05, "iq4_nl": 3.1, "iq4_xs": 3.2},
 }
 
 
@@ -33,6 +34,15 @@ def test_instructions_for_each_weight(emulated, format):
     for dtype in dtypes:
         misses = MISSES[min(emulated.gpu.sm // 5 * 5, 80), dtype]
         assert count_gemv(emulated, format, getattr(torch, dtype)).instructions <= misses.get(format, TARGET), dtype
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "most"), [("iq2_xs", 1, 4.5), ("iq3_s", 1, 4.5), ("squeeze4", 1, 9), ("_e5m2x128", 8, 10)]
+)
+def test_instructions_of_the_costlier_formats(emulated, format, tokens, most):
+    without_tensor_cores = 6 * tokens * (emulated.gpu.sm < 75)
+    count = census.count(emulated.gpu.sm, census.gemv(format, torch.float16, tokens))
+    assert count.instructions <= most + without_tensor_cores
 
 
 @pytest.mark.parametrize("format", ["q4_k", "iq2_xs", "q8_0", "fp8_e4m3"])
