@@ -1,8 +1,10 @@
 // Moves weights between a format's own blocks and the layout of layout.h, without changing a bit.
 //
 // Format and layout each say where every bit lies, so one kernel serves all formats in both directions. A block takes a
-// record. Each thread works out the two positions of a bit, and then moves it for all 16 rows.
+// record. Each thread works out the two positions of a few bits that lie together in both, and then moves them for all
+// 16 rows.
 #include <algorithm>
+#include <array>
 
 #include "cuda/kernels.h"
 #include "cuda/layout.h"
@@ -18,9 +20,53 @@ static_assert(std::ranges::all_of(for_all_formats([](auto id) { return id(); }),
          (row_bytes(id, kRecordColumns) <= 4 * kMaxRowWords && kLayouts[id].record_bytes() <= 4 * kMaxWords);
 }));
 
+// A field's values, cut into the parts that lie together within a byte, both in a block and in a record.
+struct Parts {
+  uint8_t count = 0;
+  uint8_t first_bits[33] = {};  // and then the end of the last
+};
+using FieldParts = std::array<Parts, kFieldCount>;
+
+Parts parts_of(const Format& format, const Layout& layout, Field field) {
+  const FieldShape shape = layout.encoding[field];
+  const auto begins_part = [&](int bit) {
+    for (int value = 0; value < layout.count(field); ++value) {
+      const auto is_cut = [&](auto position) {
+        return position(bit) % 8 == 0 || position(bit) != position(bit - 1) + 1;
+      };
+      // Blocks, and the quads of a half, are whole bytes apart.
+      if (is_cut([&](int at) { return format.position(field, value % shape.count, at); }) ||
+          is_cut([&](int at) { return layout.position(field, 0, value, at); }) ||
+          is_cut([&](int at) { return layout.position(field, 8, value, at); })) {
+        return true;
+      }
+    }
+    return false;
+  };
+  Parts parts;
+  for (int bit = 1; bit <= shape.bits; ++bit) {
+    if (bit == shape.bits || begins_part(bit)) parts.first_bits[++parts.count] = static_cast<uint8_t>(bit);
+  }
+  return parts;
+}
+
+const FieldParts& field_parts(FormatId format) {
+  static const auto kAll = [] {
+    std::array<FieldParts, kFormatCount> all;
+    for (FormatId id = 0; id < kFormatCount; ++id) {
+      for (int field = 0; field < kFieldCount && !is_dense(id); ++field) {
+        all[id][field] = parts_of(kFormats[id], kLayouts[id], static_cast<Field>(field));
+      }
+    }
+    return all;
+  }();
+  return kAll[format];
+}
+
 struct Repack {
   Format format;
   Layout layout;
+  FieldParts parts;
   uint8_t* blocks;
   uint8_t* packed;
   int64_t rows;
@@ -30,14 +76,18 @@ struct Repack {
 };
 
 // XOR, where OR would do, also derives a sign that the format leaves to parity: all seven others are moved onto it.
-__device__ inline void move_bit(const uint32_t* from, int from_bit, uint32_t* to, int to_bit) {
-  if (from[from_bit / 32] >> from_bit % 32 & 1) atomicXor(&to[to_bit / 32], 1u << to_bit % 32);
+__device__ inline void move_bits(const uint32_t* from, uint32_t from_bit, uint32_t* to, uint32_t to_bit,
+                                 uint32_t mask) {
+  const uint32_t bits = from[from_bit / 32] >> from_bit % 32 & mask;
+  if (bits != 0) atomicXor(&to[to_bit / 32], bits << to_bit % 32);
 }
 
 __device__ void move_field(const Repack& job, Field field, uint32_t* blocks, uint32_t* record) {
-  const auto [count, bits] = job.layout.encoding[field];
-  for (int i = threadIdx.x; i < job.layout.count(field) * bits; i += kThreads) {
-    const int value = i / bits, bit = i % bits;
+  const Parts& parts = job.parts[static_cast<int>(field)];
+  const int count = job.layout.encoding[field].count;
+  for (int i = threadIdx.x; i < job.layout.count(field) * parts.count; i += kThreads) {
+    const int value = i / parts.count, bit = parts.first_bits[i % parts.count];
+    const uint32_t mask = (1U << (parts.first_bits[i % parts.count + 1] - bit)) - 1;
     const int block = value / count, in_block = value % count;
     const bool is_parity = job.format.is_parity(field, in_block);
     if (is_parity && !job.is_packing) continue;
@@ -53,16 +103,16 @@ __device__ void move_field(const Repack& job, Field field, uint32_t* blocks, uin
         const int in_blocks = 32 * kMaxRowWords * row + in_row;
         const int in_record = halves[row / 8] + row % 8 * strides[row / 8];
         if (job.is_packing) {
-          move_bit(blocks, in_blocks, record, in_record);
+          move_bits(blocks, in_blocks, record, in_record, mask);
         } else {
-          move_bit(record, in_record, blocks, in_blocks);
+          move_bits(record, in_record, blocks, in_blocks, mask);
         }
       }
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Repack job) {
+__global__ void __launch_bounds__(kThreads, 3) repack_kernel(const __grid_constant__ Repack job) {
   __shared__ uint32_t blocks[kMaxWords];
   __shared__ uint32_t record[kMaxWords];
 
@@ -74,9 +124,12 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   const int width = min(job.row_bytes - first_byte, int64_t{full_width});
   const int rows = min(job.rows - first_row, int64_t{kTileRows});
   const auto for_each_block_byte = [&](auto visit) {
-    for (int i = threadIdx.x; i < rows * width; i += kThreads) {
-      visit(job.blocks[(first_row + i / width) * job.row_bytes + first_byte + i % width],
-            reinterpret_cast<uint8_t*>(blocks + i / width * kMaxRowWords)[i % width]);
+#pragma unroll 1
+    for (int row = threadIdx.x / kLanes; row < rows; row += kThreads / kLanes) {
+      uint8_t* stored = job.blocks + (first_row + row) * job.row_bytes + first_byte;
+      auto* staged = reinterpret_cast<uint8_t*>(blocks + row * kMaxRowWords);
+#pragma unroll 1
+      for (int i = threadIdx.x % kLanes; i < width; i += kLanes) visit(stored[i], staged[i]);
     }
   };
 
@@ -102,6 +155,7 @@ void repack(const PackedMatrix& matrix, const uint8_t* blocks, bool is_packing, 
   // The kernel writes to only one of the two.
   const Repack job{kFormats[matrix.format],
                    kLayouts[matrix.format],
+                   field_parts(matrix.format),
                    const_cast<uint8_t*>(blocks),
                    const_cast<uint8_t*>(matrix.data),
                    matrix.rows,
