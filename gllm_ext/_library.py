@@ -4,7 +4,7 @@ An operator takes a weight as plain arguments: its packed bytes, its format and 
 checks shapes and allocates the result, which is also its fake implementation, and one that has a back end fill it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,12 @@ _WEIGHT = "Tensor packed, str format, int rows, int columns"
 _library = torch.library.Library("gllm_ext", "DEF")
 
 
+def check_devices(arguments: Sequence[object]) -> None:
+    devices = {argument.device for argument in arguments if isinstance(argument, Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
+
+
 def checking_tensors(schema: str, run: Callable[..., Any]) -> Callable[..., Any]:
     """The dispatcher passes None for any tensor, and torch's own copies would read past a storage that has shrunk."""
     parameters = torch._C.parse_schema(schema).arguments
@@ -46,9 +52,7 @@ def checking_tensors(schema: str, run: Callable[..., Any]) -> Callable[..., Any]
 def _register(schema: str, allocate: Callable[..., Tensor], run: Callable[..., Tensor]) -> Any:
     def fake(*arguments: Any) -> Tensor:
         # One meta tensor among real ones also ends up here, and must not yield a real tensor that nothing has filled.
-        devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
-        if len(devices) > 1:
-            raise ValueError(f"tensors must be on one device, not on {' and '.join(sorted(devices))}")
+        check_devices(arguments)
         return allocate(*arguments)
 
     name = _library.define(schema)

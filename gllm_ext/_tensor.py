@@ -485,10 +485,15 @@ def _leave_torch(*_: Any, **__: Any) -> Tensor:
     raise _unsupported("conversion to a list or an array")
 
 
+def _refuse_storage(_: QuantizedTensor) -> Tensor:
+    raise TypeError("a QuantizedTensor has no storage of floats; save it with gllm_ext.save_model or torch.save")
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.linear: _functional_linear,
     F.embedding: _functional_embedding,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.storage: _refuse_storage,
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda weight: weight._packed.is_shared(),
     **dict.fromkeys([Tensor.numpy, Tensor.tolist, Tensor.__array__], _leave_torch),

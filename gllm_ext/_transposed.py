@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gllm_ext import _library, _native
-from gllm_ext._operators.operands import check_devices, check_rows
+from gllm_ext._library import check_devices
+from gllm_ext._operators.operands import check_rows
 from gllm_ext._operators.registration import Operator
 
 _PIECE_WEIGHTS = 1 << 21

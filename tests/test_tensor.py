@@ -3,6 +3,7 @@ import io
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 
@@ -91,6 +92,11 @@ def test_saved_files_name_a_function_that_stays():
 def test_other_operations_point_to_dequantize(operation):
     with pytest.raises(NotImplementedError, match="dequantize"):
         operation(random_weight("q4_0", 5, 32)[0])
+
+
+def test_safetensors_is_pointed_to_our_savers():
+    with pytest.raises(TypeError, match="save_model"):
+        safetensors.torch.save({"weight": random_weight("q4_0", 5, 32)[0]})
 
 
 def test_bad_conversions():

@@ -5,7 +5,8 @@ from torch import Size, Tensor
 
 from gllm_ext import _library
 from gllm_ext._backends import backend_of
-from gllm_ext._operators.operands import check_devices, check_rows, check_tensor, check_vector
+from gllm_ext._library import check_devices
+from gllm_ext._operators.operands import check_rows, check_tensor, check_vector
 from gllm_ext._operators.registration import Operator
 from gllm_ext._options import ACTIVATION_FUNCTIONS, FORMAT_OF_DTYPE, check_activation
 from gllm_ext._parts.bits import as_bytes

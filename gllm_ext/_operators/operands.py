@@ -48,12 +48,6 @@ def check_number(number: float, name: str) -> None:
         raise TypeError(f"{name} must be a number, not {type(number).__name__}")
 
 
-def check_devices(arguments: Sequence[object]) -> None:
-    devices = {argument.device for argument in arguments if isinstance(argument, Tensor)}
-    if len(devices) > 1:
-        raise ValueError(f"tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
-
-
 def check_out(out: Tensor, like: Tensor, shape: Sequence[int]) -> None:
     if check_tensor(out, "out", like) != tuple(shape):
         raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")
