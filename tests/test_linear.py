@@ -9,20 +9,9 @@ import torch.nn.functional as F
 import gllm_ext
 from gllm_ext._formats import LAYOUTS
 from support.blocks import FLOAT_FORMATS, FORMATS, assert_same_bits, expected_weights, random_bytes, random_weight
-from support.products import ACTIVATIONS, TOLERANCES, awkward_columns
-from support.rounding import rounded, run_of
+from support.products import ACTIVATIONS, TOLERANCES, awkward_columns, check
 
 precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
-
-
-def check(x, weight, floats, bias=None, activation=None, precision="exact"):
-    actual = gllm_ext.linear(x, weight, bias, activation=activation, precision=precision)
-    seen = rounded(x, precision, run_of(precision, weight._layout)).double()
-    floats, bias = floats.double(), torch.zeros(len(floats)).double() if bias is None else bias.double()
-    expected = ACTIVATIONS[activation](seen @ floats.T + bias)
-    size = (seen.square() @ floats.square().T + bias.square()).sqrt()
-    assert (actual.dtype, actual.shape) == (x.dtype, expected.shape)
-    assert ((actual - expected).abs() <= TOLERANCES[x.dtype] * size).all()
 
 
 @precisions
@@ -31,6 +20,14 @@ def test_every_format_at_every_kernels_token_count(isa, format, precision):
     weight, floats = random_weight(format, 83, awkward_columns(format, 700))
     for tokens in [*range(1, 19), 67]:
         check(torch.randn(tokens, weight.shape[1]), weight, floats, precision=precision)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_rows_of_several_panels_give_the_bits_of_streamed_ones(isa, format):
+    weight, floats = random_weight(format, 40, awkward_columns(format, 5000))
+    x = torch.randn(19, weight.shape[1])
+    check(x, weight, floats, precision="int8")
+    assert_same_bits(gllm_ext.linear(x, weight, precision="int8")[-1], gllm_ext.linear(x[-1], weight, precision="int8"))
 
 
 @pytest.mark.parametrize("format", FORMATS)

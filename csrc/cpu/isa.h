@@ -8,8 +8,8 @@
 namespace gllm::cpu {
 
 inline constexpr int kCacheLine = 64;
-inline constexpr int kChunkSteps = 8;  // steps between reloads of the sums; a chunk holds whole records
-inline constexpr int kMaxTokens = 6;   // in one Product
+inline constexpr int kPieceSteps = 8;  // a whole number of any format's records, and of any precision's runs
+inline constexpr int kMaxTokens = 8;   // in one Product
 
 // One token's activations for one step, rounded to int8. A group is the 16 or 32 columns that share a weight scale.
 struct Int8Step {
@@ -41,15 +41,20 @@ struct Product {
   bool accumulate;
 };
 
+struct Multiplier {
+  void (*run)(const Product&);
+  int tokens;
+};
+
 struct Multipliers {
   int tiles;  // in a strip
   int max_tokens;
-  void (*for_tokens[kMaxTokens])(const Product&);  // entry t serves t + 1 tokens
+  Multiplier for_tokens[kMaxTokens];  // entry t takes at least t + 1
 };
 
 // How one format is multiplied in one precision.
 struct Kernels {
-  // Turns `columns` activations of one token into steps that lie `stride` steps apart.
+  // Turns up to kPieceSteps steps of one token's activations into steps that lie `stride` steps apart.
   void (*prepare)(const void* x, Real type, int64_t columns, void* steps, int stride);
   int activation_step_bytes;
 
@@ -67,7 +72,8 @@ struct Kernels {
 // The bias, activation and final rounding of a rectangle of the output.
 struct Epilogue {
   const Linear* call;
-  const float* sums;  // [tile][token][row]
+  const float* sums;    // [token][row] of the first tile
+  int64_t sums_stride;  // from there to the next tile's
   int64_t first_token;
   int64_t tokens;
   int64_t first_row;

@@ -2,13 +2,16 @@
 //
 // Rows are interleaved in tiles of 16, so that a vector's lanes are different outputs: there are no horizontal sums,
 // and scales apply as vectors. A tile is a run of records, one for each block of columns. One row's share of a record
-// is some 32-bit words and then the block's scalars; each of those units lies beside the same unit of the other rows:
+// is the block's scalars and some 32-bit words; each of those units lies beside the same unit of the other rows:
 //
-//     | word 0 of rows 0..15 | word 1 of rows 0..15 | ... | scale of rows 0..15 | min of rows 0..15 |
+//     | scale of rows 0..15 | min of rows 0..15 | word 0 of rows 0..15 | word 1 of rows 0..15 | ...
 //
 // The words hold the array fields. A quad is four consecutive values, one in each byte of a word, which is what a byte
 // dot product wants. Fields are cut into planes of 8, 4, 2 and 1 bits, so that a quad never straddles two words and
 // comes out with one shift and one mask for each plane. A slot is one bit of each byte; a word has eight.
+//
+// Everything lies in the order in which a kernel reads it, or hardware prefetchers would lose track: first what serves
+// several weights, and then all planes of the first step's weights, those of the second step's, and so on.
 //
 // Floating-point formats have no words: their record is 32 scalars, and the last one of a row is padded with zeros.
 #pragma once
@@ -26,6 +29,7 @@ struct Plane {
   int bits = 0;
   int first_bit = 0;   // of the value
   int first_slot = 0;  // of the record
+  int step_slots = 0;  // from one step's quads to the next one's
 };
 
 struct Layout {
@@ -36,23 +40,20 @@ struct Layout {
   int row_bytes = 0;  // one row's share of a record
   int words = 0;
   Plane planes[kFieldCount][kMaxPlanes] = {};
-  int scalar_offsets[kFieldCount] = {};  // in bytes of one row's share
+  int scalar_offsets[kFieldCount] = {};  // in bytes of one row's share, which counts its words first
 
   constexpr explicit Layout(const Encoding& source)
       : encoding(source), columns(source.code == Code::real ? kStep : source.block) {
-    int slot = 0;
+    int slot = 0, step_slots = 0;
     for (const Field field : kFields) {
-      if (encoding[field].count <= 1) continue;
-      Plane* plane = planes[static_cast<int>(field)];
-      for (int bits = 8, first_bit = 0; bits > 0; bits /= 2) {
-        if ((encoding[field].bits & bits) == 0) continue;
-        slot = static_cast<int>(round_up(slot, bits));
-        *plane++ = {bits, first_bit, slot};
-        first_bit += bits;
-        slot += encoding[field].count / 4 * bits;
-      }
+      if (is_per_weight(field)) step_slots += kStep / 4 * encoding[field].bits;
+      if (!is_per_weight(field) && encoding[field].count > 1) add_planes(field, encoding[field].count, 0, slot);
     }
-    words = static_cast<int>(ceil_div(slot, 8));
+    slot = static_cast<int>(round_up(slot, 8));
+    words = (slot + columns / kStep * step_slots) / 8;
+    for (const Field field : kFields) {
+      if (is_per_weight(field)) add_planes(field, kStep, step_slots, slot);
+    }
     row_bytes = 4 * words;
     for (const Field field : kFields) {
       if (encoding[field].count != 1) continue;
@@ -69,14 +70,35 @@ struct Layout {
   constexpr Plane plane(Field field, int index) const { return planes[static_cast<int>(field)][index]; }
   constexpr int scalar_offset(Field field) const { return scalar_offsets[static_cast<int>(field)]; }
 
+  // Where in a record the 16 rows have the unit that lies at `offset` of a row's share.
+  constexpr int unit_start(int offset) const { return (offset + row_bytes - 4 * words) % row_bytes * kTileRows; }
+
   // Where one bit of one value lies in a row's share of a record. A scalar's `value` counts blocks.
   constexpr int position(Field field, int value, int bit) const {
     if (encoding[field].count == 1) return 8 * scalar_offset(field) + value * encoding[field].bits + bit;
     int index = 0;
     while (bit >= plane(field, index).first_bit + plane(field, index).bits) ++index;
     const Plane holder = plane(field, index);
-    const int slot = holder.first_slot + value / 4 * holder.bits + bit - holder.first_bit;
+    const int step = is_per_weight(field) ? value / kStep : 0;
+    const int quad = (value - step * kStep) / 4;
+    const int slot = holder.first_slot + step * holder.step_slots + quad * holder.bits + bit - holder.first_bit;
     return slot / 8 * 32 + value % 4 * 8 + slot % 8;
+  }
+
+ private:
+  constexpr bool is_per_weight(Field field) const {
+    return encoding[field].count == encoding.block && encoding.block > 1;
+  }
+
+  constexpr void add_planes(Field field, int values, int step_slots, int& slot) {
+    Plane* plane = planes[static_cast<int>(field)];
+    for (int bits = 8, first_bit = 0; bits > 0; bits /= 2) {
+      if ((encoding[field].bits & bits) == 0) continue;
+      slot = static_cast<int>(round_up(slot, bits));
+      *plane++ = {bits, first_bit, slot, step_slots};
+      first_bit += bits;
+      slot += values / 4 * bits;
+    }
   }
 };
 

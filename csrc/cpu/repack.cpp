@@ -32,19 +32,20 @@ struct Move {
 
 // A unit of the record that is interleaved across rows.
 struct Unit {
-  int offset;
+  int offset;  // in a row's share
   int bytes;
+  int start;  // in the record
 };
 
 class Plan {
  public:
   explicit Plan(FormatId id)
       : format_(kFormats[id]), layout_(kLayouts[id]), lead_(-format_.position(Field::code, 0, 0) / 8 & 3) {
-    for (int word = 0; word < layout_.words; ++word) units_.push_back({4 * word, 4});
+    for (int word = 0; word < layout_.words; ++word) add_unit(4 * word, 4);
     for (const Field field : kFields) {
       const auto [count, bits] = layout_.encoding[field];
       for (int block = 0; block < layout_.blocks(); ++block) {
-        if (count == 1) units_.push_back({layout_.scalar_offset(field) + block * bits / 8, bits / 8});
+        if (count == 1) add_unit(layout_.scalar_offset(field) + block * bits / 8, bits / 8);
         for (int value = 0; value < count; ++value) add_value(field, block, value, bits);
       }
     }
@@ -72,7 +73,7 @@ class Plan {
       }
     }
 
-    std::memcpy(record, to, sizeof(to[0]) * layout_.words);
+    std::memcpy(record + layout_.unit_start(0), to, sizeof(to[0]) * layout_.words);
     for (const Unit unit : units_ | std::views::drop(layout_.words)) {
       for (int row = 0; row < kTileRows; ++row) {
         const uint32_t content = to[unit.offset / 4][row] >> unit.offset % 4 * 8;
@@ -98,7 +99,7 @@ class Plan {
   int source_bytes() const { return layout_.blocks() * format_.block_bytes; }
 
  private:
-  static int position(Unit unit, int row) { return unit.offset * kTileRows + row * unit.bytes; }
+  static int position(Unit unit, int row) { return unit.start + row * unit.bytes; }
 
   // Constant sizes turn into single loads and stores.
   static void copy_unit(void* to, const void* from, int bytes) {
@@ -106,6 +107,8 @@ class Plan {
     if (bytes == 2) std::memcpy(to, from, 2);
     if (bytes == 1) std::memcpy(to, from, 1);
   }
+
+  void add_unit(int offset, int bytes) { units_.push_back({offset, bytes, layout_.unit_start(offset)}); }
 
   void add_value(Field field, int block, int value, int bits) {
     const int block_start = 8 * (lead_ + block * format_.block_bytes);

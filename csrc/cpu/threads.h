@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <exception>
+#include <span>
 
 namespace gllm::cpu {
 
@@ -12,6 +14,23 @@ inline constexpr int64_t kWorkPerThread = 1 << 15;
 
 inline int threads_for(int64_t work, int threads) {
   return static_cast<int>(std::clamp<int64_t>(work / kWorkPerThread, 1, threads));
+}
+
+// How far one thread's share of some items has been taken.
+struct alignas(64) Progress {
+  std::atomic<int64_t> taken = 0;
+};
+
+// Each thread works through a share of consecutive items, so that its reads are long streams, and then helps with the
+// others' shares. OpenMP's schedules do only one of the two.
+template <class Body>
+void share_out(int64_t count, std::span<Progress> shares, int thread, Body body) {
+  const int64_t threads = std::ssize(shares);
+  for (int64_t turn = 0; turn < threads; ++turn) {
+    const int64_t owner = (thread + turn) % threads, first = count * owner / threads;
+    const auto take = [&] { return first + shares[owner].taken.fetch_add(1, std::memory_order_relaxed); };
+    for (int64_t item = take(); item < count * (owner + 1) / threads; item = take()) body(item);
+  }
 }
 
 // An exception cannot leave a parallel region, so one of them is thrown again after it.

@@ -120,10 +120,10 @@ int count_mismatches(const cpu::Isa& isa) {
   int cases = 0;
   int mismatches = 0;
   for (FormatId id = 0; id < kFormatCount; ++id) {
-    // Three tiles, the last one ragged, and more than one chunk.
+    // Three tiles, the last one ragged, and more than one piece.
     const Weight weight = random_weight(id, 35, round_up(290, kFormats[id].block));
     for (const Precision precision : {Precision::exact, Precision::int8}) {
-      for (const int tokens : {1, 2, 3, 4, 9, 13, 14, 15, 16, 17}) {
+      for (const int tokens : {1, 2, 3, 5, 9, 13, 14, 15, 16, 17}) {
         const auto activation = static_cast<Activation>(cases++ % 7 % 5);
         mismatches += !matches(isa, weight, tokens, precision, Real::f32, activation);
       }

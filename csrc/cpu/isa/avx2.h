@@ -11,7 +11,8 @@ namespace gllm::cpu::avx2 {
 
 inline constexpr int kRegisters = 16;
 inline constexpr int kStripTiles = 1;
-inline constexpr int kFloatTokens = 6;
+inline constexpr int kFloatTokens = 6;     // in one product with a panel
+inline constexpr int kStreamedTokens = 4;  // and with packed weights
 
 // Holds a value in a register as it is. Left alone, GCC loads shared operands again for each use, and reassociates
 // chains of integer additions until every product spills.
@@ -66,23 +67,26 @@ inline Floats pick(const float* four, Words index) {
   return _mm256_permutevar_ps(as<__m256>(repeat(reinterpret_cast<const int8_t*>(four))), as<__m256i>(index));
 }
 
-// Each lane loads the word at table + index * Stride.
-template <int Stride>
-inline Words gather(const int8_t* table, Words index) {
-  return as<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), as<__m256i>(index), Stride));
+// Replaces each 16-bit index in `count` pairs of vectors by its entry in a table of Size.
+template <int Size>
+inline void look_up_shorts(const uint16_t* table, Shorts (*pairs)[2], int count) {
+  look_up_one_by_one(table, pairs, count * int{sizeof(*pairs)});
 }
 
 // Sums each lane's four weights times one quad of a token's values.
-// Narrow weights are unsigned, and a group's sum fits two 16-bit halves.
-template <bool Narrow>
+template <bool Unsigned>
 struct Dot;
+
+// Weights up to this far from zero get a bias that makes them unsigned. Here, each 16-bit half of a lane sums half of a
+// group's products with activations of up to 127.
+constexpr int unsigned_limit(int group) { return 32767 / (group / 2 * 127); }
 
 // The halves stay 16 bits wide to the end of the group, which leaves one multiply for 32 products. They may wrap on the
 // way: the seed brings the total back into range.
 template <>
 struct Dot<true> {
   static constexpr int kTokens = 6;
-  static constexpr bool kHasFreeMultiply = true;
+  static constexpr bool kHasFreeMultiply = true;  // `total` takes factors
   __m256i halves;
 
   static int32_t seed(int low_half, int high_half) { return high_half * 65536 + (low_half & 0xffff); }
@@ -101,7 +105,6 @@ struct Dot<true> {
 template <>
 struct Dot<false> {
   static constexpr int kTokens = 4;
-  static constexpr int kBias = 0;
   __m256i sum;
 
   static int32_t seed(int low_half, int high_half) { return low_half + high_half; }

@@ -19,6 +19,7 @@ namespace gllm::cpu::avx512 {
 inline constexpr int kRegisters = 32;
 inline constexpr int kStripTiles = 2;
 inline constexpr int kFloatTokens = 6;
+inline constexpr int kStreamedTokens = 8;
 
 template <class Vector>
 inline Vector pinned(Vector x) {
@@ -55,17 +56,41 @@ inline Floats pick(const float* four, Words index) {
   return _mm512_permutevar_ps(as<__m512>(repeat(reinterpret_cast<const int8_t*>(four))), as<__m512i>(index));
 }
 
-template <int Stride>
-inline Words gather(const int8_t* table, Words index) {
-  return as<Words>(_mm512_i32gather_epi32(as<__m512i>(index), table, Stride));
+// One permute serves 64 entries, and the index's higher bits choose among them. Both vectors share the table's loads.
+template <int Size>
+inline void look_up_pair(const uint16_t* table, const Shorts (&index)[2], Shorts (&entries)[2]) {
+  if constexpr (Size == 64) {
+    const auto low = load<__m512i>(table), high = load<__m512i>(table + 32);
+    for (int i = 0; i < 2; ++i) entries[i] = as<Shorts>(_mm512_permutex2var_epi16(low, as<__m512i>(index[i]), high));
+  } else {
+    Shorts upper[2];
+    look_up_pair<Size / 2>(table, index, entries);
+    look_up_pair<Size / 2>(table + Size / 2, index, upper);
+    for (int i = 0; i < 2; ++i) {
+      const __mmask32 is_upper = _mm512_test_epi16_mask(as<__m512i>(index[i]), _mm512_set1_epi16(Size / 2));
+      entries[i] = as<Shorts>(_mm512_mask_blend_epi16(is_upper, as<__m512i>(entries[i]), as<__m512i>(upper[i])));
+    }
+  }
 }
 
-// vpdpbusd takes any unsigned byte, so full-range weights only need a bias.
-template <bool Narrow>
+template <int Size>
+inline void look_up_shorts(const uint16_t* table, Shorts (*pairs)[2], int count) {
+  if constexpr (Size > 1024) {
+    look_up_one_by_one(table, pairs, count * int{sizeof(*pairs)});
+  } else {
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) look_up_pair<Size>(table, {pairs[i][0], pairs[i][1]}, pairs[i]);
+  }
+}
+
+// vpdpbusd takes any unsigned byte.
+constexpr int unsigned_limit(int /*group*/) { return 128; }
+
+template <bool Unsigned>
 struct Dot {
   static constexpr int kTokens = 6;  // 12 integer and 12 float accumulators, of 32 registers
   static constexpr bool kHasFreeMultiply = false;
-  static constexpr int kBias = 128;
+  static_assert(Unsigned);
   __m512i sum;
 
   static int32_t seed(int low_half, int high_half) { return low_half + high_half; }

@@ -12,6 +12,7 @@ namespace gllm::cpu::neon {
 inline constexpr int kRegisters = 32;
 inline constexpr int kStripTiles = 1;
 inline constexpr int kFloatTokens = 4;
+inline constexpr int kStreamedTokens = 4;
 
 template <class Vector>
 inline Vector pinned(Vector x) {
@@ -53,18 +54,18 @@ inline Floats pick(const float* four, Words index) {
   return as<Floats>(shuffle(load<Words>(four), (index & 3) * 0x04040404 + 0x03020100));
 }
 
-template <int Stride>
-inline Words gather(const int8_t* table, Words index) {
-  const auto word = [&](int lane) { return load<uint32_t>(table + size_t{index[lane]} * Stride); };
-  return Words{word(0), word(1), word(2), word(3)};
+template <int Size>
+inline void look_up_shorts(const uint16_t* table, Shorts (*pairs)[2], int count) {
+  look_up_one_by_one(table, pairs, count * int{sizeof(*pairs)});
 }
 
-// sdot is signed on both sides. Narrow weights are below 128, so their unsigned bytes serve as they are.
-template <bool Narrow>
+// sdot is signed on both sides, so unsigned bytes serve as they are if they stay below 128.
+constexpr int unsigned_limit(int /*group*/) { return 63; }
+
+template <bool Unsigned>
 struct Dot {
   static constexpr int kTokens = 4;
   static constexpr bool kHasFreeMultiply = false;
-  static constexpr int kBias = 0;
   int32x4_t sum;
 
   static int32_t seed(int low_half, int high_half) { return low_half + high_half; }

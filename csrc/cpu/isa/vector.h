@@ -45,4 +45,13 @@ inline Words splat(uint32_t x) { return x + Words{}; }
 inline Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
 inline Floats to_float(Words x) { return to_float(as<Ints>(x)); }
 
+// look_up_shorts, for an ISA whose registers cannot hold the table.
+inline void look_up_one_by_one(const uint16_t* table, void* indices, int bytes) {
+  auto* at = static_cast<uint8_t*>(indices);
+#pragma GCC unroll 8
+  for (const uint8_t* end = at + bytes; at < end; at += 4) {
+    store(at, table[load<uint16_t>(at)] | uint32_t{table[load<uint16_t>(at + 2)]} << 16);
+  }
+}
+
 }  // namespace gllm::cpu::GLLM_ISA

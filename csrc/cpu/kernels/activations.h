@@ -81,26 +81,44 @@ inline HalfSums sum_halves(const int8_t* values) {
 
 template <Form F, int Bias>
 inline void sum_groups(Int8Step& step) {
+  const HalfSums first = sum_halves<kStep / 2>(step.values), second = sum_halves<kStep / 2>(step.values + kStep / 2);
+  const auto sums_of = [&](int group, int groups) {
+    return groups == 1 ? HalfSums{first.low + second.low, first.high + second.high} : group == 0 ? first : second;
+  };
   GLLM_UNROLL
-  for (int group = 0; group < F.groups; ++group) {
-    constexpr int size = kStep / F.groups;
-    const HalfSums sums = sum_halves<size>(step.values + group * size);
-    if constexpr (F.has_offset) step.sums[group] = step.scale * static_cast<float>(sums.low + sums.high);
-    if constexpr (F.is_biased) step.seeds[group] = Dot<F.is_narrow>::seed(-Bias * sums.low, -Bias * sums.high);
+  for (int group = 0; group < 2; ++group) {
+    if (group < F.offsets) {
+      const HalfSums sums = sums_of(group, F.offsets);
+      step.sums[group] = step.scale * static_cast<float>(sums.low + sums.high);
+    }
+    if (F.is_biased && group < F.groups) {
+      const HalfSums sums = sums_of(group, F.groups);
+      step.seeds[group] = Dot<F.is_unsigned>::seed(-Bias * sums.low, -Bias * sums.high);
+    }
   }
 }
 
-// The steps of a run share a scale. `columns` is a whole number of runs.
+// The steps of a run share a scale, and if they share an offset, the first has the sum of all. `columns` is a whole
+// number of runs.
 template <Form F, int Bias, int Run>
 [[gnu::flatten]] void prepare_int8(const void* x, Real type, int64_t columns, void* steps, int stride) {
-  auto* step = static_cast<Int8Step*>(steps);
-  for (int64_t first = 0; first < columns; first += Run) {
-    Floats inputs[Run / kLanes];
-    const float scale = scale_of_run<Run>(x, type, first, Run, inputs);
-    for (int index = 0; index < Run / kStep; ++index, step += stride) {
-      step->scale = scale;
-      round_step(inputs + index * kStepVectors, scale, step->values);
-      sum_groups<F, Bias>(*step);
+  static_assert(!F.shares_offset || F.scale_steps * kStep == Run);
+  // Loop by loop over the whole piece, since one step alone is a long chain of latencies.
+  Floats inputs[kPieceSteps * kStepVectors];
+  float scales[kPieceSteps * kStep / Run];
+  const int64_t count = columns / kStep;
+  const auto step = [&](int64_t index) -> Int8Step& { return static_cast<Int8Step*>(steps)[index * stride]; };
+  for (int64_t run = 0; run < columns / Run; ++run) {
+    scales[run] = scale_of_run<Run>(x, type, run * Run, Run, inputs + run * (Run / kLanes));
+  }
+  for (int64_t index = 0; index < count; ++index) {
+    step(index).scale = scales[index / (Run / kStep)];
+    round_step(inputs + index * kStepVectors, step(index).scale, step(index).values);
+  }
+  for (int64_t index = 0; index < count; ++index) {
+    sum_groups<F, Bias>(step(index));
+    if (const int64_t place = index % (Run / kStep); F.shares_offset && place > 0) {
+      step(index - place).sums[0] += step(index).sums[0];
     }
   }
 }

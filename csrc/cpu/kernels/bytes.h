@@ -6,16 +6,29 @@
 namespace gllm::cpu::GLLM_ISA {
 
 constexpr uint32_t in_each_byte(int byte) { return (byte & 0xff) * 0x01010101u; }
-inline Words add_bytes(Words a, Words b) { return as<Words>(as<Bytes>(a) + as<Bytes>(b)); }
+
+// Modulo 256.
+template <int Addend>
+inline Words plus(Words bytes) {
+  return as<Words>(as<Bytes>(bytes) + static_cast<uint8_t>(Addend));
+}
+
+// For `shuffle` to pick from.
+struct ByteTable {
+  int8_t entries[16];
+};
+
+// The picks that fill each lane with its own first byte.
+inline Words lane_starts() {
+  Words picks;
+  GLLM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) picks[lane] = in_each_byte(lane % 4 * 4);
+  return picks;
+}
 
 // Copies byte `index` of each lane to the bytes that `places` marks with 0xff, and clears the others.
 inline Words spread_byte(Words x, int index, uint32_t places) {
-  Words picks;
-  GLLM_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    picks[lane] = (in_each_byte(lane % 4 * 4 + index) & places) | (in_each_byte(-128) & ~places);
-  }
-  return shuffle(x, picks);
+  return shuffle(x, ((lane_starts() + in_each_byte(index)) & places) | (in_each_byte(-128) & ~places));
 }
 
 inline Words unsigned_byte(Words x, int index) {

@@ -57,19 +57,12 @@ inline Floats activate(Activation activation, Floats x) {
 }
 
 [[gnu::flatten]] inline void finish(const Epilogue& epilogue) {
-  constexpr int kTokensAhead = 8;
   const Linear call = *epilogue.call;
-  const int size = element_bytes(call.type);
-  const auto [_, sums, first_token, tokens, first_row, rows, scales_y] = epilogue;
+  const auto [_, sums, sums_stride, first_token, tokens, first_row, rows, scales_y] = epilogue;
   for (int64_t token = 0; token < tokens; ++token) {
     const int64_t first = (first_token + token) * call.weight.rows + first_row;
-    // Tokens' outputs lie too far apart for the hardware to see the pattern.
-    const int64_t later = (first + kTokensAhead * call.weight.rows) * size;
-    for (int64_t offset = 0; offset < rows * size && token + kTokensAhead < tokens; offset += kCacheLine) {
-      __builtin_prefetch(static_cast<const uint8_t*>(call.y) + later + offset, 1);
-    }
     for (int64_t row = 0; row < rows; row += kLanes) {
-      auto sum = load<Floats>(sums + (row / kTileRows * tokens + token) * kTileRows + row % kTileRows);
+      auto sum = load<Floats>(sums + row / kTileRows * sums_stride + token * kTileRows + row % kTileRows);
       if (call.bias != nullptr) sum += load_reals(call.bias, call.bias_type, first_row + row, rows - row);
       sum = activate(call.activation, sum);
       if (scales_y) sum *= load_reals(call.y, call.type, first + row, rows - row);

@@ -5,6 +5,8 @@
 // so a token's result has the same bits in any batch.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "cpu/kernels/weights.h"
@@ -19,9 +21,9 @@ namespace gllm::cpu::GLLM_ISA {
 // NOLINTEND(bugprone-macro-parentheses)
 // clang-format on
 
-// A tile of float sums that is updated once a step. The step's own partial sums change with every instruction, so when
-// the registers cannot hold both, these stay in `memory`.
-template <int Tokens, int Vectors>
+// A tile of float sums, beside `Partials` tiles that change more often. When the registers cannot hold them all, these
+// stay in `memory`.
+template <int Tokens, int Vectors, int Partials = 1>
 class Sums {
  public:
   Sums(float* memory, int64_t tile_stride, bool resume) : memory_(memory), tile_stride_(tile_stride) {
@@ -53,7 +55,7 @@ class Sums {
   }
 
  private:
-  static constexpr bool kInRegisters = (2 * Tokens + 1) * Vectors + 4 <= kRegisters;
+  static constexpr bool kInRegisters = ((Partials + 1) * Tokens + 1) * Vectors + 4 <= kRegisters;
   float* address(int token, int vector) const {
     return memory_ + vector / kTileVectors * tile_stride_ + (token * kTileRows + vector % kTileVectors * kLanes);
   }
@@ -67,8 +69,9 @@ class Sums {
 template <Form F>
 struct Int8Arithmetic {
   using Activations = Int8Step;
+  static constexpr int kPartials = F.groups > 1 || F.scale_steps > 1 ? 2 : 1;
   template <int Tokens, int Vectors>
-  using Dots = Dot<F.is_narrow>[Tokens][Vectors];
+  using Dots = Dot<F.is_unsigned>[Tokens][Vectors];
 
   template <int Tokens, int Vectors, class Weights>
   static void dot_group(const Weights& weights, int step, int group, const Int8Step* x, Dots<Tokens, Vectors>& dots) {
@@ -88,40 +91,35 @@ struct Int8Arithmetic {
   }
 
   template <int Tokens, int Vectors, class Weights>
-  static void add_record(const Weights& weights, const Int8Step* x, Sums<Tokens, Vectors>& sums)
-    requires(!F.splits_scale)
+  static void add_record(const Weights& weights, const Int8Step* x, Sums<Tokens, Vectors, kPartials>& sums)
+    requires(F.scale_steps == 1)
   {
 #pragma GCC unroll 1
     for (int step = 0; step < Weights::kSteps; ++step, x += Tokens) {
+      Floats scaled[Tokens][Vectors];
       GLLM_UNROLL
       for (int group = 0; group < F.groups; ++group) {
         Dots<Tokens, Vectors> dots;
         dot_group(weights, step, group, x, dots);
-        Floats scales[Vectors];
-        GLLM_UNROLL
-        for (int vector = 0; vector < Vectors; ++vector) scales[vector] = weights.scale(step, group, vector);
-        GLLM_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-          const Floats x_scale = splat(x[token].scale);
-          const Floats x_sum = splat(x[token].sums[group]);
-          GLLM_UNROLL
-          for (int vector = 0; vector < Vectors; ++vector) {
-            Floats sum = sums.get(token, vector);
-            if constexpr (F.has_offset) sum = fma(weights.offset(step, group, vector), x_sum, sum);
-            sums.set(token, vector, fma(to_float(dots[token][vector].total()) * scales[vector], x_scale, sum));
-          }
+        GLLM_FOR_EACH_SUM (token, vector) {
+          const Floats dot = to_float(dots[token][vector].total()), scale = weights.scale(step, group, vector);
+          scaled[token][vector] = group == 0 ? dot * scale : fma(dot, scale, scaled[token][vector]);
         }
-        sums.end_step();
       }
+      GLLM_FOR_EACH_SUM (token, vector) {
+        const Floats sum = with_offsets(sums.get(token, vector), weights, step, vector, x[token]);
+        sums.set(token, vector, fma(scaled[token][vector], splat(x[token].scale), sum));
+      }
+      sums.end_step();
     }
   }
 
-  // Where widening a dot product takes a multiply anyway, the integer sub-scale rides on it for free. The block's scale
-  // and the offsets then wait until the end of the record, when all the registers are free for them.
+  // A shared scale and the offsets wait until the end of the record, when all the registers are free for them.
   template <int Tokens, int Vectors, class Weights>
-  static void add_record(const Weights& weights, const Int8Step* x, Sums<Tokens, Vectors>& sums)
-    requires(F.splits_scale)
+  static void add_record(const Weights& weights, const Int8Step* x, Sums<Tokens, Vectors, kPartials>& sums)
+    requires(F.scale_steps > 1)
   {
+    static_assert(F.scale_steps == Weights::kSteps);
     alignas(Floats) float memory[Tokens * Vectors * kLanes];
     Sums<Tokens, Vectors> unscaled(memory, Tokens * kTileRows, false);
     unscaled.end_step();
@@ -133,19 +131,18 @@ struct Int8Arithmetic {
       for (int group = 0; group < F.groups; ++group) {
         Dots<Tokens, Vectors> dots;
         dot_group(weights, step, group, step_x, dots);
-        Words sub_scales[Vectors];
-        GLLM_UNROLL
-        for (int vector = 0; vector < Vectors; ++vector)
-          sub_scales[vector] = pinned(weights.sub_scale(step, group, vector));
-        GLLM_FOR_EACH_SUM (token, vector) totals[token][vector] += dots[token][vector].total(sub_scales[vector]);
-      }
-      GLLM_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        const Floats x_scale = splat(step_x[token].scale);
-        GLLM_UNROLL
-        for (int vector = 0; vector < Vectors; ++vector) {
-          unscaled.add_product(token, vector, to_float(totals[token][vector]), x_scale);
+        if constexpr (F.has_sub_scales) {
+          Words sub_scales[Vectors];
+          GLLM_UNROLL
+          for (int vector = 0; vector < Vectors; ++vector)
+            sub_scales[vector] = pinned(weights.sub_scale(step, group, vector));
+          GLLM_FOR_EACH_SUM (token, vector) totals[token][vector] += dots[token][vector].total(sub_scales[vector]);
+        } else {
+          GLLM_FOR_EACH_SUM (token, vector) totals[token][vector] += dots[token][vector].total();
         }
+      }
+      GLLM_FOR_EACH_SUM (token, vector) {
+        unscaled.add_product(token, vector, to_float(totals[token][vector]), splat(step_x[token].scale));
       }
       unscaled.end_step();
     }
@@ -154,24 +151,32 @@ struct Int8Arithmetic {
     GLLM_FOR_EACH_SUM (token, vector) {
       record[token][vector] = fma(unscaled.get(token, vector), weights.block_scale(vector), sums.get(token, vector));
     }
-    if constexpr (F.has_offset) {
+    constexpr int kOffsetSteps = F.offsets == 0 ? 0 : F.shares_offset ? 1 : Weights::kSteps;
 #pragma GCC unroll 1
-      for (int step = 0; step < Weights::kSteps; ++step, x += Tokens) {
-        GLLM_UNROLL
-        for (int group = 0; group < F.groups; ++group) {
-          GLLM_FOR_EACH_SUM (token, vector) {
-            record[token][vector] =
-                fma(weights.offset(step, group, vector), splat(x[token].sums[group]), record[token][vector]);
-          }
-        }
+    for (int step = 0; step < kOffsetSteps; ++step, x += Tokens) {
+      GLLM_FOR_EACH_SUM (token, vector) {
+        record[token][vector] = with_offsets(record[token][vector], weights, step, vector, x[token]);
       }
     }
     GLLM_FOR_EACH_SUM (token, vector) sums.set(token, vector, record[token][vector]);
+    sums.end_step();
+  }
+
+  template <class Weights>
+  static Floats with_offsets(Floats sum, const Weights& weights, int step, int vector, const Int8Step& x) {
+    if constexpr (F.offsets > 0) {
+      GLLM_UNROLL
+      for (int group = 0; group < F.offsets; ++group) {
+        sum = fma(weights.offset(step, group, vector), splat(x.sums[group]), sum);
+      }
+    }
+    return sum;
   }
 };
 
 struct FloatArithmetic {
   using Activations = FloatStep;
+  static constexpr int kPartials = 1;
 
   // Each step starts from zero: its chain of FMAs then overlaps the next step's, and rounding errors grow more slowly.
   template <int Tokens, int Vectors, class Weights>
@@ -199,7 +204,7 @@ template <class Arithmetic, class Weights, int Tokens>
 [[gnu::flatten]] void multiply(const Product& product) {
   Weights weights(product.weights);
   const auto* x = static_cast<const typename Arithmetic::Activations*>(product.activations);
-  Sums<Tokens, Weights::kVectors> sums(product.sums, product.sums_stride, product.accumulate);
+  Sums<Tokens, Weights::kVectors, Arithmetic::kPartials> sums(product.sums, product.sums_stride, product.accumulate);
   for (int64_t left = product.steps; left > 0; left -= Weights::kSteps, x += Weights::kSteps * Tokens) {
     weights.next();
     Arithmetic::add_record(weights, x, sums);
@@ -207,12 +212,19 @@ template <class Arithmetic, class Weights, int Tokens>
   sums.write_back();
 }
 
-template <class Arithmetic, class Weights, int Tokens>
+// Main loops exist for 1, 2, 4, 8... tokens and for the most, which keeps the build short.
+consteval int padded(unsigned last_token, int most) {
+  return std::min(most, static_cast<int>(std::bit_ceil(last_token + 1)));
+}
+
+template <class Arithmetic, class Weights, int Most>
 constexpr Multipliers multipliers() {
-  static_assert(Tokens <= kMaxTokens && kChunkSteps % Weights::kSteps == 0);
-  return []<int... Index>(std::integer_sequence<int, Index...>) {
-    return Multipliers{Weights::kVectors / kTileVectors, Tokens, {multiply<Arithmetic, Weights, Index + 1>...}};
-  }(std::make_integer_sequence<int, Tokens>());
+  static_assert(Most <= kMaxTokens && kPieceSteps % Weights::kSteps == 0);
+  return []<unsigned... Index>(std::integer_sequence<unsigned, Index...>) {
+    return Multipliers{Weights::kVectors / kTileVectors,
+                       Most,
+                       {Multiplier{multiply<Arithmetic, Weights, padded(Index, Most)>, padded(Index, Most)}...}};
+  }(std::make_integer_sequence<unsigned, Most>());
 }
 
 }  // namespace gllm::cpu::GLLM_ISA

@@ -24,7 +24,7 @@ constexpr Kernels make_kernels(decltype(Kernels::prepare) prepare) {
   return {.prepare = prepare,
           .activation_step_bytes = sizeof(typename Arithmetic::Activations),
           .one_token = multipliers<Arithmetic, PackedStrip<L, IsCheap ? 2 : kStripTiles>, 1>(),
-          .few_tokens = multipliers<Arithmetic, PackedStrip<L, kStripTiles>, IsCheap ? 4 : 0>(),
+          .few_tokens = multipliers<Arithmetic, PackedStrip<L, kStripTiles>, IsCheap ? kStreamedTokens : 0>(),
           .max_streamed_tokens = IsCheap ? 12 : 1,
           .unpack = unpack<PackedStrip<L, kStripTiles>, typename Panel::Step>,
           .panel_step_bytes = sizeof(typename Panel::Step),
@@ -47,7 +47,7 @@ constexpr Kernels int8_kernels() {
     static_assert(L.columns % run == 0);
     constexpr Operand operand = operand_of(L.encoding);
     constexpr Form form = operand.form;
-    return make_kernels<L, Int8Arithmetic<form>, Int8Panel<form>, Dot<form.is_narrow>::kTokens, !L.encoding.is_grid()>(
+    return make_kernels<L, Int8Arithmetic<form>, Int8Panel<form>, Dot<form.is_unsigned>::kTokens, true>(
         prepare_int8<form, operand.bias, run>);
   }
 }

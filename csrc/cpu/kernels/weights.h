@@ -4,13 +4,18 @@
 // `group` counts within a step.
 #pragma once
 
-#include "cpu/kernels/decoder.h"
+#include "cpu/kernels/expand.h"
 
 namespace gllm::cpu::GLLM_ISA {
 
-// Hardware prefetchers stop at page ends, and lose track of a record's planes, which are read side by side.
-// So kernels prefetch a record ahead, and at least this far. Much further, and two streams crowd L1.
-inline constexpr int kPrefetchBytes = 1280;
+// Hardware prefetchers stop at page ends, and do not run far enough ahead for one core to fill its bandwidth.
+inline constexpr int kPrefetchBytes = 4096;
+
+// Addresses past the end of an array are harmless.
+inline void prefetch_to_l2(const uint8_t* at) {
+  __builtin_prefetch(at, 0, 2);
+  asm volatile("");  // or GCC finds that a loop of these has no effect, and deletes it
+}
 
 inline constexpr int kPanelVectors = kStripTiles * kTileVectors;
 
@@ -30,6 +35,7 @@ class PackedStrip {
     if constexpr (L.encoding.code != Code::real) {
       GLLM_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
+        if constexpr (kIsExpanded) expand<L, operand_of(L.encoding).bias>(decoder(vector), expanded_[vector]);
         GLLM_UNROLL
         for (int group = 0; group < kGroups; ++group) {
           scales_[group][vector] = decoder(vector).scale(group);
@@ -42,18 +48,15 @@ class PackedStrip {
     }
   }
 
-  // Asks for half of one step's share of a later record: bursts of prefetches stall. Addresses past the end are
-  // harmless.
+  // Asks for half of one step's share of later bytes: bursts of prefetches stall.
   void prefetch(int step, int half) const {
-    constexpr int ahead = kRecordBytes > kPrefetchBytes ? kRecordBytes : kPrefetchBytes;
     constexpr int share = kRecordBytes / kSteps;
     constexpr int lines = (share + kCacheLine - 1) / kCacheLine;
     GLLM_UNROLL
     for (int line = half * lines / 2; line < (half + 1) * lines / 2; ++line) {
       GLLM_UNROLL
       for (int tile = 0; tile < Tiles; ++tile) {
-        __builtin_prefetch(record_ + tile * tile_stride_ + (ahead + step * share + line * kCacheLine));
-        asm volatile("");  // or GCC finds that the loop has no effect, and deletes it
+        prefetch_to_l2(record_ + tile * tile_stride_ + (kPrefetchBytes + step * share + line * kCacheLine));
       }
     }
   }
@@ -61,7 +64,15 @@ class PackedStrip {
   // The integer form.
   Words bytes(int step, int quad, int vector) const {
     constexpr Operand operand = operand_of(L.encoding);
-    return decoder(vector).template values<operand.bias - operand.center>(step, quad);
+    if constexpr (operand.folds_sub_scales) {
+      // Two bytes at a time. The results fit their bytes, so whatever carries between them cancels.
+      const auto codes = as<Shorts>(values<L.encoding.zero>(step, quad, vector));
+      const auto factor = as<Shorts>(sub_scale(step, quad / 4, vector));
+      constexpr uint16_t bias = operand.bias * 0x0101, zero = L.encoding.zero * 0x0101;
+      return as<Words>(codes * factor + (bias - zero * factor));
+    } else {
+      return values<operand.bias - operand.center>(step, quad, vector);
+    }
   }
   Floats scale(int step, int group, int vector) const { return scales_[group_of(step, 16 * group)][vector]; }
   Floats offset(int step, int group, int vector) const {
@@ -79,7 +90,7 @@ class PackedStrip {
     if constexpr (L.encoding.code == Code::real) {
       return decoder(vector).element(column);
     } else {
-      const Floats value = decoder(vector).value(step, column);
+      const Floats value = Decoder<L>::value(values<0>(step, column / 4, vector), column);
       const int group = group_of(step, column);
       if constexpr (kHasZero) return scales_[group][vector] * (value - offsets_[group][vector]);
       return kHasOffset ? fma(scales_[group][vector], value, offsets_[group][vector]) : scales_[group][vector] * value;
@@ -91,6 +102,16 @@ class PackedStrip {
   static constexpr int kGroups = L.encoding.block / L.encoding.group();
   static constexpr bool kHasOffset = L.encoding.has(Field::min);
   static constexpr bool kHasZero = L.encoding.has(Field::zero);
+  static constexpr bool kIsExpanded = needs_expanding(L.encoding);
+
+  template <int Bias>
+  Words values(int step, int quad, int vector) const {
+    if constexpr (kIsExpanded) {
+      return plus<Bias - operand_of(L.encoding).bias>(expanded_[vector][step * kStepQuads + quad]);
+    } else {
+      return decoder(vector).template values<Bias>(step, quad);
+    }
+  }
 
   static int group_of(int step, int column) {
     constexpr int group = L.columns / kGroups;
@@ -108,6 +129,7 @@ class PackedStrip {
   Floats scales_[kGroups][kVectors];
   Floats offsets_[kGroups][kVectors];  // or zeros
   Words sub_scales_[kGroups][kVectors];
+  Words expanded_[kVectors][kIsExpanded ? kSteps * kStepQuads : 1];
 };
 
 template <class PanelStep, int Steps>
@@ -130,11 +152,11 @@ class Panel {
 
 template <Form F>
 struct Int8PanelStep {
-  static constexpr int kOffsets = F.groups;
-  static constexpr int kBlockScale = kOffsets + (F.has_offset ? F.groups : 0);
+  static constexpr int kOffsets = F.scale_steps == 1 || F.has_sub_scales ? F.groups : 0;
+  static constexpr int kBlockScale = kOffsets + F.offsets;
 
   Words bytes[kStepQuads][kPanelVectors];
-  Words factors[kBlockScale + (F.splits_scale ? 1 : 0)][kPanelVectors];  // scales, offsets, block scale
+  Words factors[kBlockScale + (F.scale_steps > 1 ? 1 : 0)][kPanelVectors];  // groups' scales, offsets, block scale
 
   template <class Strip>
   void fill(const Strip& strip, int step) {
@@ -144,22 +166,24 @@ struct Int8PanelStep {
       for (int quad = 0; quad < kStepQuads; ++quad) bytes[quad][vector] = strip.bytes(step, quad, vector);
       GLLM_UNROLL
       for (int group = 0; group < F.groups; ++group) {
-        if constexpr (F.splits_scale) {
-          factors[group][vector] = strip.sub_scale(step, group, vector);
-        } else {
-          factors[group][vector] = as<Words>(strip.scale(step, group, vector));
-        }
-        if constexpr (F.has_offset) factors[kOffsets + group][vector] = as<Words>(strip.offset(step, group, vector));
+        if constexpr (F.has_sub_scales) factors[group][vector] = strip.sub_scale(step, group, vector);
+        if constexpr (F.scale_steps == 1) factors[group][vector] = as<Words>(strip.scale(step, group, vector));
       }
-      if constexpr (F.splits_scale) factors[kBlockScale][vector] = as<Words>(strip.block_scale(vector));
+      if constexpr (F.offsets > 0) {
+        GLLM_UNROLL
+        for (int group = 0; group < F.offsets; ++group) {
+          factors[kOffsets + group][vector] = as<Words>(strip.offset(step, group, vector));
+        }
+      }
+      if constexpr (F.scale_steps > 1) factors[kBlockScale][vector] = as<Words>(strip.block_scale(vector));
     }
   }
 };
 
 template <Form F>
-struct Int8Panel : Panel<Int8PanelStep<F>, F.splits_scale ? kChunkSteps : 1> {
+struct Int8Panel : Panel<Int8PanelStep<F>, F.scale_steps> {
   using Step = Int8PanelStep<F>;
-  using Panel<Step, F.splits_scale ? kChunkSteps : 1>::Panel;
+  using Panel<Step, F.scale_steps>::Panel;
 
   Words bytes(int step, int quad, int vector) const { return this->at(step).bytes[quad][vector]; }
   Words sub_scale(int step, int group, int vector) const { return this->at(step).factors[group][vector]; }

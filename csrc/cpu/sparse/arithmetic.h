@@ -12,6 +12,7 @@ namespace gllm::cpu::GLLM_ISA {
 
 struct SparseFloatArithmetic {
   using Activations = FloatStep;
+  static constexpr int kPartials = 1;
 
   template <int Tokens, int Vectors, class Weights>
   static void add_record(const Weights& weights, const FloatStep* x, Sums<Tokens, Vectors>& sums) {
@@ -67,6 +68,7 @@ struct SignedChoices {
 
 struct SparseFp4Arithmetic {
   using Activations = SignedChoices;
+  static constexpr int kPartials = 1;
 
   template <int Tokens, int Vectors, class Weights>
   static void add_record(const Weights& weights, const SignedChoices* x, Sums<Tokens, Vectors>& sums) {
@@ -85,7 +87,7 @@ struct SparseFp4Arithmetic {
           GLLM_UNROLL
           for (int half = 0; half < 2; ++half) {
             const Words picks = pinned(choices >> 4 * half & in_each_byte(15));
-            const Words magnitudes = pinned(shuffle(repeat(kMagnitudes.of_code), codes >> 4 * half & in_each_byte(15)));
+            const Words magnitudes = pinned(shuffle(repeat(kMagnitudes.entries), codes >> 4 * half & in_each_byte(15)));
             GLLM_UNROLL
             for (int token = 0; token < Tokens; ++token) {
               dots[token][vector].add(magnitudes, shuffle(repeat(x[token].of_quad[2 * pair + half]), picks));
@@ -104,12 +106,9 @@ struct SparseFp4Arithmetic {
  private:
   static constexpr uint32_t kSecondGroup = 0x44440000;  // has a quad's last two values
 
-  struct Magnitudes {
-    int8_t of_code[16];
-  };
-  static constexpr Magnitudes kMagnitudes = [] {
-    Magnitudes table{};
-    for (int code = 0; code < 16; ++code) table.of_code[code] = codebook_of(Codebook::fp4).values[code % 8];
+  static constexpr ByteTable kMagnitudes = [] {
+    ByteTable table{};
+    for (int code = 0; code < 16; ++code) table.entries[code] = codebook_of(Codebook::fp4).values[code % 8];
     return table;
   }();
 };

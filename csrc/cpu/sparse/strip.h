@@ -35,7 +35,7 @@ class SparseStrip {
 
   // The first half of a step's share of later bytes, or the second.
   void prefetch(int step, int half) const {
-    constexpr int ahead = kRecordBytes > kPrefetchBytes ? kRecordBytes : kPrefetchBytes;
+    constexpr int ahead = kPrefetchBytes;
     constexpr int share = kRecordBytes / kSteps;
     constexpr int lines = (share + kCacheLine - 1) / kCacheLine;
     constexpr int steps_ahead = ahead / share + 1;
@@ -43,10 +43,9 @@ class SparseStrip {
     for (int tile = 0; tile < Tiles; ++tile) {
       GLLM_UNROLL
       for (int line = (half * lines + 1) / 2; line < ((half + 1) * lines + 1) / 2; ++line) {
-        __builtin_prefetch(record_ + tile * next_.tile_stride + (ahead + step * share + line * kCacheLine));
-        asm volatile("");  // or GCC finds that the loop has no effect, and deletes it
+        prefetch_to_l2(record_ + tile * next_.tile_stride + (ahead + step * share + line * kCacheLine));
       }
-      if (half == 1) __builtin_prefetch(positions_of(step + steps_ahead, tile));
+      if (half == 1) prefetch_to_l2(positions_of(step + steps_ahead, tile));
     }
   }
 
@@ -59,14 +58,14 @@ class SparseStrip {
     if constexpr (kIsReal) {
       return decoder(step, vector).element(index);
     } else {
-      return scale(step, 0, vector) * decoder(step, vector).value(0, index);
+      return scale(step, 0, vector) * Decoder<L>::value(decoder(step, vector).template values<0>(0, index / 4), index);
     }
   }
 
   // Two quads of 4-bit codes, in the low and the high nibbles.
   Words code_pair(int step, int pair, int vector) const {
-    const int index = (2 * step + pair) * kTileVectors + vector % kTileVectors;
-    return load<Words>(record_ + vector / kTileVectors * next_.tile_stride + index * sizeof(Words));
+    constexpr int first = L.plane(Field::code, 0).first_slot / 8;
+    return decoder(step, vector).word(first + pair);
   }
   Floats scale(int step, int /*group*/, int vector) const { return scales_[step / (kSteps / kGroups)][vector]; }
 
@@ -99,9 +98,10 @@ class SparseStrip {
   static constexpr int kRecordBytes = kIsReal ? kStepCodeBytes : L.record_bytes();
   static constexpr int kGroups = L.encoding.block / L.encoding.group();
   static_assert(kSteps % kGroups == 0 && !L.encoding.has(Field::min) && !L.encoding.has(Field::zero));
-  static_assert(kIsReal || (L.plane(Field::code, 0).first_slot == 0 && L.plane(Field::code, 1).bits == 0));
+  static_assert(kIsReal || L.plane(Field::code, 1).bits == 0);
 
-  // Codes are a record's first plane, so a decoder that starts at a step's finds them as its own step 0.
+  // Codes are a record's last plane and its only one for each weight. So a decoder that starts some steps into the
+  // record finds that step's codes as its own first ones.
   Decoder<L> decoder(int step, int vector) const {
     return {record_ + vector / kTileVectors * next_.tile_stride + ptrdiff_t{step} * kStepCodeBytes,
             vector % kTileVectors * kLanes};

@@ -16,7 +16,6 @@
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_reduce_max_epi32
-#undef _mm512_i32gather_epi32
 #undef _mm512_fmadd_ps
 #undef _mm512_permutevar_ps
 
@@ -50,14 +49,6 @@ inline __m512i _mm512_cvtps_epi32(__m512 x) {
 inline __m512 _mm512_cvtph_ps(__m256i x) { return simulated::map<__m512, float, _Float16>(x, simulated::same); }
 inline __m256i _mm512_cvtps_ph(__m512 x, int /*nearest*/) {
   return simulated::map<__m256i, _Float16, float>(x, simulated::same);
-}
-
-inline __m512i _mm512_i32gather_epi32(__m512i index, const void* table, int stride) {
-  return simulated::map<__m512i, int32_t, int32_t>(index, [=](int32_t lane) {
-    int32_t word;
-    std::memcpy(&word, static_cast<const char*>(table) + lane * stride, sizeof(word));
-    return word;
-  });
 }
 
 [[gnu::noinline]] inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
