@@ -1,7 +1,9 @@
-"""ggml's quantizers and CPU matmul, called in a build of llama.cpp. Weights are repacked as llama.cpp would do it."""
+"""ggml's quantizers and CPU matmul, called in a build of llama.cpp or of ik_llama.cpp."""
 
 import ctypes
 import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t
 from ctypes import c_void_p as pointer
 from pathlib import Path
@@ -27,38 +29,54 @@ SIGNATURES = {
     "new_graph": (pointer, pointer),
     "build_forward_expand": (None, pointer, pointer),
     "backend_cpu_init": (pointer,),
-    "backend_cpu_reg": (pointer,),
     "backend_cpu_buffer_type": (pointer,),
     "backend_cpu_set_n_threads": (None, pointer, c_int),
-    "backend_get_device": (pointer, pointer),
-    "backend_reg_get_proc_address": (pointer, pointer, c_char_p),
     "backend_alloc_ctx_tensors_from_buft": (pointer, pointer, pointer),
     "backend_buffer_free": (None, pointer),
     "backend_supports_op": (c_bool, pointer, pointer),
     "backend_tensor_set": (None, pointer, pointer, c_size_t, c_size_t),
     "backend_tensor_get": (None, pointer, pointer, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, pointer, pointer),
-    "quantize_chunk": (c_size_t, c_int, pointer, pointer, c_int64, c_int64, c_int64, pointer),
-    "log_set": (None, pointer, pointer),
 }
 _ignore_log = ctypes.CFUNCTYPE(None, c_int, c_char_p, pointer)(lambda *_: None)
 
 
 class Ggml:
-    def __init__(self, folder: Path, threads: int) -> None:
-        library = ctypes.CDLL(str(folder / "libggml-cpu.so"))
-        for name, (result, *arguments) in SIGNATURES.items():
-            function = getattr(library, f"ggml_{name}")
+    """What the two projects' libraries have in common."""
+
+    def __init__(self, library: Path, threads: int, more_signatures: dict[str, tuple]) -> None:
+        self._library = ctypes.CDLL(str(library))
+        for name, (result, *arguments) in (SIGNATURES | more_signatures).items():
+            function = getattr(self._library, f"ggml_{name}")
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
-        self._library = library
-        self.log_set(_ignore_log, None)
         self.backend = self.backend_cpu_init()
         self.backend_cpu_set_n_threads(self.backend, threads)
 
+
+class LlamaCpp(Ggml):
+    def __init__(self, folder: Path, threads: int) -> None:
+        signatures = {
+            "backend_cpu_reg": (pointer,),
+            "backend_get_device": (pointer, pointer),
+            "backend_reg_get_proc_address": (pointer, pointer, c_char_p),
+            "quantize_chunk": (c_size_t, c_int, pointer, pointer, c_int64, c_int64, c_int64, pointer),
+            "log_set": (None, pointer, pointer),
+        }
+        super().__init__(folder / "libggml-cpu.so", threads, signatures)
+        self.log_set(_ignore_log, None)
         address = self.backend_reg_get_proc_address(self.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts")
         extras = ctypes.CFUNCTYPE(ctypes.POINTER(pointer), pointer)(address)(self.backend_get_device(self.backend))
-        self.buffer_types = [*itertools.takewhile(bool, extras), self.backend_cpu_buffer_type()]
+        self._buffer_types = [*itertools.takewhile(bool, extras), self.backend_cpu_buffer_type()]
+
+    def hold(self, format: str, blocks: torch.Tensor, copies: int, stack: ExitStack) -> Iterator["GgmlWeights"]:
+        """In each kind of buffer that takes this weight. All but the last repack it."""
+        if format in ACTIVATION_QUANTIZERS:
+            return
+        for buffer_type in self._buffer_types:
+            weights = GgmlWeights(self, format, blocks, copies, buffer_type, stack)
+            if weights.is_supported():
+                yield weights.filled()
 
     def quantize(self, weight: torch.Tensor, format: str, importance: torch.Tensor | None) -> torch.Tensor:
         """The blocks of a contiguous f32 matrix, on one thread."""
@@ -73,43 +91,76 @@ class Ggml:
         return blocks
 
 
-class GgmlProducts:
-    """One graph that multiplies `x` by each of `copies` copies of a weight."""
+class IkLlamaCpp(Ggml):
+    def __init__(self, folder: Path, threads: int) -> None:
+        super().__init__(folder.parent / "ggml" / "src" / "libggml.so", threads, {})
 
-    def __init__(self, ggml: Ggml, format: str, blocks: torch.Tensor, x: torch.Tensor, copies: int) -> None:
-        self._ggml = ggml
-        self._shape = len(x), len(blocks)
-        for buffer_type in ggml.buffer_types:  # the first that takes this product, as in llama.cpp
-            self._contexts = [ggml.init(InitParams(16 << 20, None, True)) for _ in range(2)]
-            held, work = self._contexts
-            kind = gllm_ext.formats()[format].ggml_type
-            weights = [ggml.new_tensor_2d(held, kind, x.shape[1], len(blocks)) for _ in range(copies)]
-            activations = ggml.new_tensor_2d(work, F32, x.shape[1], len(x))
-            self._products = [ggml.mul_mat(work, weight, activations) for weight in weights]
-            self._buffers = [
-                ggml.backend_alloc_ctx_tensors_from_buft(held, buffer_type),
-                ggml.backend_alloc_ctx_tensors_from_buft(work, ggml.backend_cpu_buffer_type()),
-            ]
-            if ggml.backend_supports_op(ggml.backend, self._products[0]):
-                break
-            self.close()
-        for weight in weights:
-            ggml.backend_tensor_set(weight, blocks.data_ptr(), 0, blocks.nbytes)
+    def hold(self, format: str, blocks: torch.Tensor, copies: int, stack: ExitStack) -> Iterator["GgmlWeights"]:
+        """As in the file, and with its rows interleaved, as `-rtr` has it."""
+        if format in (*ACTIVATION_QUANTIZERS, "fp8_e4m3", "tq1_0", "tq2_0", "q2_0", "nvfp4"):
+            return
+        plain, repacked = (
+            GgmlWeights(self, format, blocks, copies, self.backend_cpu_buffer_type(), stack) for _ in range(2)
+        )
+        yield plain.filled()
+        if self._library.iqk_repacked_type(pointer(plain.tensors[0])) != gllm_ext.formats()[format].ggml_type:
+            for tensor in repacked.filled().tensors:
+                self._library.iqk_repack_tensor(pointer(tensor))
+            yield repacked
+
+
+class GgmlWeights:
+    """Copies of one weight, which live as long as `stack`."""
+
+    def __init__(
+        self, ggml: Ggml, format: str, blocks: torch.Tensor, copies: int, buffer_type: int, stack: ExitStack
+    ) -> None:
+        info = gllm_ext.formats()[format]
+        self._ggml, self._blocks, self._stack, self._columns = ggml, blocks, stack, info.columns(blocks.shape[1])
+        context = self._new_context()
+        self.tensors = [ggml.new_tensor_2d(context, info.ggml_type, self._columns, len(blocks)) for _ in range(copies)]
+        self._allocate(context, buffer_type)
+
+    def is_supported(self) -> bool:
+        return self._ggml.backend_supports_op(self._ggml.backend, self._products(1, 1)[2][0])
+
+    def filled(self) -> "GgmlWeights":
+        for tensor in self.tensors:
+            self._ggml.backend_tensor_set(tensor, self._blocks.data_ptr(), 0, self._blocks.nbytes)
+        return self
+
+    def multiplier(self, x: torch.Tensor, copies: int) -> tuple[Callable[[], object], Callable[[], torch.Tensor]]:
+        """One function that runs a graph of that many products, and one that reads the last result."""
+        ggml = self._ggml
+        context, activations, products = self._products(len(x), copies)
         ggml.backend_tensor_set(activations, x.data_ptr(), 0, x.nbytes)
-        self._graph = ggml.new_graph(work)
-        for product in self._products:
-            ggml.build_forward_expand(self._graph, product)
+        graph = ggml.new_graph(context)
+        for product in products:
+            ggml.build_forward_expand(graph, product)
 
-    def run(self) -> None:
-        if self._ggml.backend_graph_compute(self._ggml.backend, self._graph) != 0:
-            raise RuntimeError("ggml failed to compute the graph")
+        def run() -> None:
+            if ggml.backend_graph_compute(ggml.backend, graph) != 0:
+                raise RuntimeError("ggml failed to compute the graph")
 
-    def result(self) -> torch.Tensor:
-        out = torch.empty(self._shape)
-        self._ggml.backend_tensor_get(self._products[-1], out.data_ptr(), 0, out.nbytes)
-        return out
+        def result() -> torch.Tensor:
+            out = torch.empty(len(x), len(self._blocks))
+            ggml.backend_tensor_get(products[-1], out.data_ptr(), 0, out.nbytes)
+            return out
 
-    def close(self) -> None:
-        for buffer, context in zip(self._buffers, self._contexts, strict=True):
-            self._ggml.backend_buffer_free(buffer)
-            self._ggml.free(context)
+        return run, result
+
+    def _products(self, tokens: int, copies: int) -> tuple[int, int, list[int]]:
+        context = self._new_context()
+        activations = self._ggml.new_tensor_2d(context, F32, self._columns, tokens)
+        products = [self._ggml.mul_mat(context, tensor, activations) for tensor in self.tensors[:copies]]
+        self._allocate(context, self._ggml.backend_cpu_buffer_type())
+        return context, activations, products
+
+    def _new_context(self) -> int:
+        context = self._ggml.init(InitParams(16 << 20, None, True))
+        self._stack.callback(self._ggml.free, context)
+        return context
+
+    def _allocate(self, context: int, buffer_type: int) -> None:
+        buffer = self._ggml.backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+        self._stack.callback(self._ggml.backend_buffer_free, buffer)

@@ -1,92 +1,124 @@
-"""Times `gllm_ext.linear` beside the processor's ceilings and ggml's matmul. docs/performance.md gives the method."""
+"""Times `gllm_ext.linear` in every format, beside its peers and the processor's ceilings.
+
+docs/performance.md gives the method.
+"""
 
 import argparse
+import math
+import statistics
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
+import contenders
 import torch
 from ceilings import Ceilings, seconds
-from ggml_peer import Ggml, GgmlProducts
+from ggml_peer import GgmlWeights, IkLlamaCpp, LlamaCpp
+from linear_report import BANDWIDTH, OURS, PEAK, Row, plot, print_header, print_row
 
 import gllm_ext
 
-SHAPES = [(8192, 2048), (2048, 8192)]
-STREAMED_TOKENS = 32  # below this, weights must come from memory and the ceiling is its bandwidth
+STREAMED_TOKENS = 8  # With more, a round takes fewer copies of a weight, and so about as long.
+
+Weights = GgmlWeights | contenders.TorchWeights
 
 
-def random_blocks(format: str, rows: int, columns: int) -> torch.Tensor:
-    """Random bytes, less the blocks with extreme scales: subnormal and NaN arithmetic would distort the timing."""
-    info = gllm_ext.formats()[format]
-    pool = torch.randint(256, (1 << 15, info.block_bytes), dtype=torch.uint8)
-    largest = gllm_ext.QuantizedTensor.from_blocks(pool, format).dequantize().abs().amax(dim=1)
-    pool = pool[(largest > 0.1) & (largest < 4)]
-    return pool[torch.randint(len(pool), (rows * columns // info.block_size,))].view(rows, -1)
+def copies_for(tokens: int, copies: int) -> int:
+    return min(copies, math.ceil(copies * STREAMED_TOKENS / tokens))
 
 
-def measure(
-    format: str, shape: tuple[int, int], tokens: int, args: argparse.Namespace, ceilings: Ceilings, ggml: Ggml | None
-) -> dict[str, float]:
-    """The best rate of each contender. They take turns, so that all meet the same neighbours and clock speeds."""
-    blocks, x = random_blocks(format, *shape), torch.randn(tokens, shape[1])
-    is_streamed = tokens < STREAMED_TOKENS
-    copies = (args.megabytes << 20) // blocks.nbytes if is_streamed else 1
-    work = copies * (blocks.nbytes if is_streamed else 2 * tokens * shape[0] * shape[1])
-    weights = [gllm_ext.QuantizedTensor.from_blocks(blocks, format) for _ in range(copies)]
+def timer(weights: Weights, x: torch.Tensor, copies: int) -> tuple[Callable[[], float], Callable[[], torch.Tensor]]:
+    """A function that gives the seconds of one product, and one that gives its result."""
+    used = copies_for(len(x), copies)
+    run, result = weights.multiplier(x, used)
+    return lambda: seconds(run) / used, result
 
-    def ours() -> list[torch.Tensor]:
-        return [gllm_ext.linear(x, weight, precision=args.precision) for weight in weights]
 
-    rates: dict[str, Callable[[], float]] = {
-        "ceiling": ceilings.read_rate if is_streamed else ceilings.int8_rate,
-        "gllm_ext": lambda: work / seconds(ours),
-    }
-    peer = GgmlProducts(ggml, format, blocks, x, copies) if ggml else None
-    if peer:
-        rates["ggml"] = lambda: work / seconds(peer.run)
-    rounds = [{name: rate() for name, rate in rates.items()} for _ in range(args.rounds * (1 if is_streamed else 3))]
-    if peer:
-        difference = (ours()[0] - peer.result()).norm() / peer.result().norm()
-        peer.close()
-        if not difference < 0.03:
-            sys.exit(f"{format}: the two results differ by {difference:.1%}")
-    return {name: max(one[name] for one in rounds) for name in rates}
+def typical_seconds(timers: list[tuple[str, Callable[[], float]]], rounds: int) -> dict[str, float]:
+    """Contenders take turns, so that all meet the same neighbours and clock speeds. Each gets its best timer."""
+    times = [[measure() for _, measure in timers] for _ in range(rounds)]
+    typical: dict[str, float] = {}
+    for (name, _), of_timer in zip(timers, zip(*times, strict=True), strict=True):
+        typical[name] = min(typical.get(name, math.inf), statistics.median(of_timer))
+    return typical
+
+
+def measure_torch(args: argparse.Namespace) -> dict[int, dict[str, float]]:
+    makers = {"torch bf16": contenders.torch_bf16, "torch int4": contenders.torch_int4}
+    held = {name: make(*args.shape, args.megabytes << 20) for name, make in makers.items()}
+    times = {}
+    for tokens in args.tokens:
+        x = torch.randn(tokens, args.shape[1])
+        timers = [(name, timer(weights, x, len(weights.products))[0]) for name, weights in held.items()]
+        times[tokens] = typical_seconds(timers, args.rounds)
+    return times
+
+
+def measure(format: str, args: argparse.Namespace, ceilings: Ceilings, peers: dict[str, LlamaCpp | IkLlamaCpp]) -> Row:
+    weight, file_bytes = contenders.random_weight(format, *args.shape)
+    copies = math.ceil((args.megabytes << 20) / file_bytes)
+    row = Row(format, 8 * file_bytes / weight.numel(), weight.nbytes / file_bytes)
+    with ExitStack() as stack:
+        held: list[tuple[str, Weights]] = [(OURS, contenders.ours(weight, copies, args.precision))]
+        if format in contenders.GGML_FORMATS:
+            blocks = weight.to_blocks()
+            held += [(name, each) for name, peer in peers.items() for each in peer.hold(format, blocks, copies, stack)]
+        for tokens in args.tokens:
+            x = torch.randn(tokens, args.shape[1])
+            timed = [(name, *timer(weights, x, copies)) for name, weights in held]
+            timers = [(name, time) for name, time, _ in timed]
+            if tokens == min(args.tokens):
+                timers.append((BANDWIDTH, lambda: file_bytes / ceilings.read_rate()))
+            if tokens == max(args.tokens):
+                timers.append((PEAK, lambda tokens=tokens: 2 * tokens * weight.numel() / ceilings.int8_rate()))
+            row.seconds[tokens] = typical_seconds(timers, args.rounds)
+
+            expected = timed[0][2]()
+            for name, _, result in timed[1:]:
+                if not (difference := (result() - expected).norm() / expected.norm()) < 0.03:
+                    sys.exit(f"{format} at {tokens} tokens: {name}'s result differs from ours by {difference:.1%}")
+    return row
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="the bin folder of a native llama.cpp build")
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="FOLDER", help="the same of ik_llama.cpp")
+    parser.add_argument("--no-torch", action="store_true", help="leave out torch's bf16 and int4 kernels")
+    parser.add_argument("--formats", nargs="+", default=contenders.GGML_FORMATS + contenders.OTHER_FORMATS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 8, 32, 512])
+    parser.add_argument("--shape", nargs=2, type=int, default=[8192, 2048], metavar=("ROWS", "COLUMNS"))
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--megabytes", type=int, default=256, help="of weights to stream; keep it far above the cache")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="an SVG or PNG to write; this needs matplotlib")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="the bin folder of a native llama.cpp build")
-    parser.add_argument("--formats", nargs="+", default=["q4_k", "q6_k", "q4_0", "q8_0"])
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 512])
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--megabytes", type=int, default=1024, help="of weights to stream; keep it far above the cache")
-    parser.add_argument("--rounds", type=int, default=10)
-    args = parser.parse_args()
-
+    args = parse_arguments()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     ceilings = Ceilings(args.threads, args.megabytes << 20)
-    ggml = Ggml(args.llama_cpp, args.threads) if args.llama_cpp else None
-    device = gllm_ext.device_info()
-    print(f"{device.name}, {device.capability}, {args.threads} threads; int8 peak by {ceilings.int8_instruction}\n")
-    print("| tokens | format | weight | ceiling | gllm_ext | of ceiling | ggml | gllm_ext / ggml |")
-    print("|---|---|---|---|---|---|---|---|")
+    given = [("llama.cpp", LlamaCpp, args.llama_cpp), ("ik_llama.cpp", IkLlamaCpp, args.ik_llama_cpp)]
+    peers = {name: load(folder, args.threads) for name, load, folder in given if folder}
+    of_torch = {} if args.no_torch else measure_torch(args)
 
-    is_ceiling_wrong = False
-    for tokens in args.tokens:
-        unit = "GB/s" if tokens < STREAMED_TOKENS else "GOPS"
-        for format in args.formats:
-            for shape in SHAPES:
-                best = measure(format, shape, tokens, args, ceilings, ggml)
-                is_ceiling_wrong |= max(best.values()) > best["ceiling"]
-                ours, peer = best["gllm_ext"], best.get("ggml")
-                cells = [tokens, format, "{}x{}".format(*shape), f"{best['ceiling'] / 1e9:.1f} {unit}"]
-                cells += [f"{ours / 1e9:.1f}", f"{ours / best['ceiling']:.0%}"]
-                cells += [f"{peer / 1e9:.1f}", f"{ours / peer:.2f}x"] if peer else ["", ""]
-                print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-    if is_ceiling_wrong:
-        sys.exit("a kernel passed its ceiling, so the ceiling was measured wrong; run again on a quieter machine")
+    device = gllm_ext.device_info()
+    title = "{}x{} on {}, {}, {} threads".format(*args.shape, device.name, device.capability, args.threads)
+    bandwidth, peak = (max(rate() for _ in range(args.rounds)) for rate in (ceilings.read_rate, ceilings.int8_rate))
+    print(f"{title}: {bandwidth / 1e9:.1f} GB/s, and {peak / 1e12:.2f} TOPS by {ceilings.int8_instruction}\n")
+    print_header(args.tokens, list(peers), of_torch)
+    rows = []
+    for format in args.formats:
+        rows.append(measure(format, args, ceilings, peers))
+        print_row(rows[-1], list(peers))
+    if args.plot:
+        plot(rows, of_torch, title, args.plot)
+    if passed := [row.format for row in rows if row.passes_a_ceiling()]:
+        sys.exit(f"{', '.join(passed)} passed a ceiling, so that was measured wrong; run again on a quieter machine")
 
 
 if __name__ == "__main__":

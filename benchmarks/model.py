@@ -1,6 +1,8 @@
 """Times a GGUF model beside its peers, and measures its loading. docs/performance.md gives the method."""
 
 import argparse
+import inspect
+import textwrap
 import time
 from pathlib import Path
 
@@ -13,16 +15,19 @@ import gllm_ext
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 64
+COPIED_TOKENS = 256
 
 
 class Clock(transformers.generation.BaseStreamer):
-    """Notes when `generate` hands over the prompt, and then each new token."""
+    """Notes when `generate` hands over the prompt, and then each step's new tokens."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.counts: list[int] = []
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        self.counts.append(value.numel())
 
     def end(self) -> None:
         pass
@@ -51,6 +56,27 @@ def generation_rates(model: transformers.PreTrainedModel, prompt_tokens: int) ->
     return prompt_tokens / (clock.times[1] - clock.times[0]), NEW_TOKENS / (clock.times[-1] - clock.times[1])
 
 
+def print_prompt_lookup(model: transformers.PreTrainedModel, file: Path, rounds: int) -> None:
+    """The answer repeats most of the question, which is where drafts from the prompt pay."""
+    code = inspect.getsource(textwrap.dedent)
+    question = f"Rename the variable `margin` to `common` in this function, and print all of it.\n\n{code}"
+    chat = [{"role": "user", "content": question}]
+    inputs = gllm_ext.load_tokenizer(file).apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+
+    def decode(drafts: int | None) -> tuple[float, list[int]]:
+        clock, length = Clock(), {"max_new_tokens": COPIED_TOKENS}
+        tokens = model.generate(**inputs, do_sample=False, streamer=clock, prompt_lookup_num_tokens=drafts, **length)
+        return sum(clock.counts[2:]) / (clock.times[-1] - clock.times[1]), tokens[0].tolist()
+
+    runs = [{drafts: decode(drafts) for drafts in (None, 3, 7, 15)} for _ in range(rounds)]
+    plain = max(run[None][0] for run in runs)
+    print(f"\nediting a function, in tokens a second after the first step: {plain:.1f}")
+    for drafts in (3, 7, 15):
+        rate = max(run[drafts][0] for run in runs)
+        tokens = "the same tokens" if runs[0][drafts][1] == runs[0][None][1] else "OTHER tokens"
+        print(f"with prompt lookup of {drafts}: {rate:.1f} ({rate / plain:.2f}x), and {tokens}")
+
+
 def print_rows(jobs: tuple[str, str], ours: Rates, peers: list[Rates]) -> None:
     for column, job in enumerate(jobs):
         cells = [f"{peer[column]:.1f} ({ours[column] / peer[column]:.2f}x)" for peer in peers]
@@ -65,6 +91,7 @@ def main() -> None:
     parser.add_argument(
         "--context", type=int, metavar="N", help="also time a prompt of N tokens, and decoding after it"
     )
+    parser.add_argument("--prompt-lookup", action="store_true", help="also time an answer that copies its prompt")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -106,6 +133,8 @@ def main() -> None:
             generation_rates(model, args.context),
             [engine.long_rates(args.file, args.threads, args.context, NEW_TOKENS) for engine in engines],
         )
+    if args.prompt_lookup:
+        print_prompt_lookup(model, args.file, max(args.rounds, 1))
 
 
 if __name__ == "__main__":

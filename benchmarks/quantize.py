@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from ggml_peer import Ggml
+from ggml_peer import LlamaCpp
 from torch import Tensor
 
 import gllm_ext
@@ -46,7 +46,7 @@ def squared_error(blocks: Tensor, format: str, weight: Tensor, importance: Tenso
     return float((squares if importance is None else squares * importance).sum(dtype=torch.float64))
 
 
-def compare(ggml: Ggml, format: str, samples: list[Sample], is_weighted: bool, rounds: int) -> str:
+def compare(ggml: LlamaCpp, format: str, samples: list[Sample], is_weighted: bool, rounds: int) -> str:
     """The mean and worst ratios of the matrices' errors, our speed, and its ratio. The contenders take turns."""
     ratios, seconds, weights = [], torch.zeros(2), 0
     for weight, measured in samples:
@@ -84,7 +84,7 @@ def main() -> None:
         if args.samples:
             torch.save(samples, args.samples)
 
-    ggml = Ggml(args.llama_cpp, threads=1)
+    ggml = LlamaCpp(args.llama_cpp, threads=1)
     print(f"{_native.isa_name()}, {len(samples)} matrices, {sum(weight.numel() for weight, _ in samples)} weights\n")
     print("| Format | Error | Worst | Mweights/s | Speed | Weighted error | Worst | Mweights/s | Speed |")
     print("|---" * 9 + "|")
