@@ -19,6 +19,7 @@ def random_blocks(format: str, rows: int, columns: int) -> Tensor:
     """Random bytes, less the blocks with extreme scales: subnormal and NaN arithmetic would distort the timing."""
     info = gllm_ext.formats()[format]
     pool = torch.randint(256, (1 << 15, info.block_bytes), dtype=torch.uint8)
+    pool[pool == 128] = 129  # No quantizer writes a code of -128, and ik_llama.cpp's Q8_0 mishandles it.
     largest = QuantizedTensor.from_blocks(pool, format).dequantize().abs().amax(dim=1)
     pool = pool[(largest > 0.1) & (largest < 4)]
     if info.block_size == 1:

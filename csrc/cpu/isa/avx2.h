@@ -26,6 +26,7 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Ints round_to_int(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
+inline HalfWords extend_i8(const void* at) { return as<HalfWords>(_mm_cvtepi8_epi16(_mm_loadu_si64(at))); }
 inline Words widen_u16(const void* at) { return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(at))); }
 inline void store_u16(void* at, Words x) {
   store(at, _mm_packus_epi32(_mm256_castsi256_si128(as<__m256i>(x)), _mm256_extracti128_si256(as<__m256i>(x), 1)));

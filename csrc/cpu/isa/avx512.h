@@ -30,6 +30,7 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline Ints round_to_int(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm512_cvtepu8_epi32(load<__m128i>(at))); }
+inline HalfWords extend_i8(const void* at) { return as<HalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(at))); }
 inline Words widen_u16(const void* at) { return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(at))); }
 inline void store_u16(void* at, Words x) { store(at, __builtin_convertvector(x, HalfWords)); }
 inline Floats load_f16(const void* at) { return _mm512_cvtph_ps(load<__m256i>(at)); }

@@ -27,6 +27,9 @@ inline Ints round_to_int(Floats x) { return as<Ints>(vcvtnq_s32_f32(as<float32x4
 inline Words widen_u8(const void* at) {
   return as<Words>(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(at))))));
 }
+inline HalfWords extend_i8(const void* at) {
+  return as<HalfWords>(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(at)))));
+}
 inline Words widen_u16(const void* at) { return as<Words>(vmovl_u16(load<uint16x4_t>(at))); }
 inline void store_u16(void* at, Words x) { store(at, __builtin_convertvector(x, HalfWords)); }
 inline Floats load_f16(const void* at) { return as<Floats>(vcvt_f32_f16(load<float16x4_t>(at))); }

@@ -21,6 +21,10 @@ inline Words widen_u8(const void* at) {
   const auto* bytes = static_cast<const uint8_t*>(at);
   return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
+inline HalfWords extend_i8(const void* at) {
+  const auto* bytes = static_cast<const int8_t*>(at);
+  return __builtin_convertvector((Ints{bytes[0], bytes[1], bytes[2], bytes[3]}), HalfWords);
+}
 inline Words widen_u16(const void* at) { return __builtin_convertvector(load<HalfWords>(at), Words); }
 inline void store_u16(void* at, Words x) { store(at, __builtin_convertvector(x, HalfWords)); }
 

@@ -80,7 +80,7 @@ struct Int8Arithmetic {
     GLLM_UNROLL
     for (int index = 0; index < kGroupQuads; ++index) {
       const int quad = group * kGroupQuads + index;
-      if (quad % 4 == 0) weights.prefetch(step, quad / 4);
+      weights.prefetch(step, quad);
       Words bytes[Vectors];
       GLLM_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) bytes[vector] = pinned(weights.bytes(step, quad, vector));
@@ -186,7 +186,7 @@ struct FloatArithmetic {
       Floats partial[Tokens][Vectors] = {};
       GLLM_UNROLL
       for (int column = 0; column < kStep; ++column) {
-        if (column % 16 == 0) weights.prefetch(step, column / 16);
+        if (column % 4 == 0) weights.prefetch(step, column / 4);
         Floats w[Vectors];
         GLLM_UNROLL
         for (int vector = 0; vector < Vectors; ++vector) w[vector] = pinned(weights.weight(step, column, vector));

@@ -25,9 +25,10 @@ inline Floats load_reals(const void* at) {
     return as<Floats>(widen_u16(at) << 16);
   } else {
     static_assert(Type == Real::e4m3);
-    const Words bits = widen_u8(at);
-    const auto is_nan = as<Words>((bits & 0x7f) == 0x7f);
-    return as<Floats>(as<Words>(e4m3_magnitude(bits)) | (bits & 0x80) << 24 | is_nan);
+    // As an f16, which takes care of subnormals. The sign's copy in bit 14 gives way to a carry that only NaN has.
+    const HalfWords shifted = extend_i8(at) << 7;
+    const HalfWords half = shifted ^ ((shifted + 0x80) & 0x4000);
+    return load_f16(&half) * 256;
   }
 }
 

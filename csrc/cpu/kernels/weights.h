@@ -48,12 +48,12 @@ class PackedStrip {
     }
   }
 
-  // Asks for half of one step's share of later bytes: bursts of prefetches stall.
-  void prefetch(int step, int half) const {
+  // Asks for one quad's share of later bytes: bursts of prefetches stall.
+  void prefetch(int step, int quad) const {
     constexpr int share = kRecordBytes / kSteps;
     constexpr int lines = (share + kCacheLine - 1) / kCacheLine;
     GLLM_UNROLL
-    for (int line = half * lines / 2; line < (half + 1) * lines / 2; ++line) {
+    for (int line = quad * lines / kStepQuads; line < (quad + 1) * lines / kStepQuads; ++line) {
       GLLM_UNROLL
       for (int tile = 0; tile < Tiles; ++tile) {
         prefetch_to_l2(record_ + tile * tile_stride_ + (kPrefetchBytes + step * share + line * kCacheLine));
@@ -141,7 +141,7 @@ class Panel {
 
   explicit Panel(const StripStart& start) : next_(reinterpret_cast<const Step*>(start.records)) {}
   void next() { next_ += kSteps; }
-  void prefetch(int /*step*/, int /*half*/) const {}
+  void prefetch(int /*step*/, int /*quad*/) const {}
 
  protected:
   const Step& at(int step) const { return next_[step - kSteps]; }
@@ -222,8 +222,8 @@ template <class Strip, class Step>
     strip.next();
 #pragma GCC unroll 1
     for (int step = 0; step < Strip::kSteps; ++step) {
-      strip.prefetch(step, 0);
-      strip.prefetch(step, 1);
+      GLLM_UNROLL
+      for (int quad = 0; quad < kStepQuads; ++quad) strip.prefetch(step, quad);
       out++->fill(strip, step);
     }
   }

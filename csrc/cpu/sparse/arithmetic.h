@@ -21,7 +21,7 @@ struct SparseFloatArithmetic {
       Floats partial[Tokens][Vectors] = {};
       GLLM_UNROLL
       for (int index = 0; index < kStepKept; ++index) {
-        if (index % 8 == 0) weights.prefetch(step, index / 8);
+        if (index % 2 == 0) weights.prefetch(step, index / 2);
         Floats w[Vectors];
         Words places[Vectors];
         GLLM_UNROLL
@@ -78,7 +78,8 @@ struct SparseFp4Arithmetic {
       GLLM_FOR_EACH_SUM (token, vector) dots[token][vector].start(0);
       GLLM_UNROLL
       for (int pair = 0; pair < kStepKeptQuads / 2; ++pair) {
-        weights.prefetch(step, pair);
+        GLLM_UNROLL
+        for (int quad = 0; quad < 4; ++quad) weights.prefetch(step, 4 * pair + quad);
         GLLM_UNROLL
         for (int vector = 0; vector < Vectors; ++vector) {
           const Words codes = weights.code_pair(step, pair, vector);

@@ -33,19 +33,18 @@ class SparseStrip {
     }
   }
 
-  // The first half of a step's share of later bytes, or the second.
-  void prefetch(int step, int half) const {
-    constexpr int ahead = kPrefetchBytes;
+  // One quad's share of later bytes.
+  void prefetch(int step, int quad) const {
     constexpr int share = kRecordBytes / kSteps;
     constexpr int lines = (share + kCacheLine - 1) / kCacheLine;
-    constexpr int steps_ahead = ahead / share + 1;
+    constexpr int steps_ahead = kPrefetchBytes / share + 1;
     GLLM_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
       GLLM_UNROLL
-      for (int line = (half * lines + 1) / 2; line < ((half + 1) * lines + 1) / 2; ++line) {
-        prefetch_to_l2(record_ + tile * next_.tile_stride + (ahead + step * share + line * kCacheLine));
+      for (int line = quad * lines / kStepQuads; line < (quad + 1) * lines / kStepQuads; ++line) {
+        prefetch_to_l2(record_ + tile * next_.tile_stride + (kPrefetchBytes + step * share + line * kCacheLine));
       }
-      if (half == 1) prefetch_to_l2(positions_of(step + steps_ahead, tile));
+      if (quad == 0) prefetch_to_l2(positions_of(step + steps_ahead, tile));
     }
   }
 
