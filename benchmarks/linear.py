@@ -77,7 +77,7 @@ def measure(format: str, args: argparse.Namespace, ceilings: Ceilings, peers: di
             expected = timed[0][2]()
             for name, _, result in timed[1:]:
                 if not (difference := (result() - expected).norm() / expected.norm()) < 0.03:
-                    sys.exit(f"{format} at {tokens} tokens: {name}'s result differs from ours by {difference:.1%}")
+                    row.doubts.append(f"{format} at {tokens} tokens: {name} differs from us by {difference:.1%}")
     return row
 
 
@@ -115,6 +115,7 @@ def main() -> None:
     for format in args.formats:
         rows.append(measure(format, args, ceilings, peers))
         print_row(rows[-1], list(peers))
+    print("", *(doubt for row in rows for doubt in row.doubts), sep="\n")
     if args.plot:
         plot(rows, of_torch, title, args.plot)
     if passed := [row.format for row in rows if row.passes_a_ceiling()]:

@@ -15,6 +15,7 @@ class Row:
     bits: float  # for each weight, in the file
     memory: float  # over the file's
     seconds: Seconds = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)  # about results that do not agree
 
     def share(self, ceiling: str) -> float:
         return next(times[ceiling] / times[OURS] for times in self.seconds.values() if ceiling in times)
