@@ -70,9 +70,16 @@ def measure(format: str, args: argparse.Namespace, ceilings: Ceilings, peers: di
             timers = [(name, time) for name, time, _ in timed]
             if tokens == min(args.tokens):
                 timers.append((BANDWIDTH, lambda: file_bytes / ceilings.read_rate()))
+            row.seconds[tokens] = times = typical_seconds(timers, args.rounds)
+            if BANDWIDTH in times:
+                row.shares[BANDWIDTH] = times[BANDWIDTH] / times[OURS]
             if tokens == max(args.tokens):
-                timers.append((PEAK, lambda tokens=tokens: 2 * tokens * weight.numel() / ceilings.int8_rate()))
-            row.seconds[tokens] = typical_seconds(timers, args.rounds)
+                # Best against best: a neighbour on the same core slows the bare instruction more than it does a kernel.
+                rates, ours = zip(
+                    *((ceilings.int8_rate(), timers[0][1]()) for _ in range(2 * args.rounds)), strict=True
+                )
+                times[PEAK] = 2 * tokens * weight.numel() / max(rates)
+                row.shares[PEAK] = times[PEAK] / min(ours)
 
             expected = timed[0][2]()
             for name, _, result in timed[1:]:

@@ -15,13 +15,11 @@ class Row:
     bits: float  # for each weight, in the file
     memory: float  # over the file's
     seconds: Seconds = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict)  # of each ceiling
     doubts: list[str] = field(default_factory=list)  # about results that do not agree
 
-    def share(self, ceiling: str) -> float:
-        return next(times[ceiling] / times[OURS] for times in self.seconds.values() if ceiling in times)
-
     def passes_a_ceiling(self) -> bool:
-        return max(self.share(BANDWIDTH), self.share(PEAK)) > 1 + NOISE
+        return max(self.shares.values()) > 1 + NOISE
 
 
 def print_cells(cells: list[str]) -> None:
@@ -45,7 +43,7 @@ def print_row(row: Row, peers: list[str]) -> None:
         ratios = [times[peer] / times[OURS] for peer in peers if peer in times]
         shown = ", ".join(f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**" for ratio in ratios)
         cells.append(f"{1e3 * times[OURS]:#.3g}".rstrip(".") + (f" ({shown})" if shown else ""))
-    shares = [f"{row.share(ceiling):.0%}" for ceiling in (BANDWIDTH, PEAK)]
+    shares = [f"{row.shares[ceiling]:.0%}" for ceiling in (BANDWIDTH, PEAK)]
     print_cells([f"`{row.format}`", f"{row.memory:.2f}", *cells, *shares])
 
 

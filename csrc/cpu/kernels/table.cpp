@@ -18,12 +18,13 @@ extern const SparseKernels kSparseKernels;
 
 namespace {
 
-// Where decoding is cheap, repeating it for every four tokens beats a panel up to about twelve.
+// Where decoding is cheap, repeating it for each batch of tokens beats a panel up to about twelve.
 template <const Layout& L, class Arithmetic, class Panel, int PanelTokens, bool IsCheap>
 constexpr Kernels make_kernels(decltype(Kernels::prepare) prepare) {
+  constexpr bool only_reads = IsCheap && L.row_bytes >= L.columns && L.encoding.real != Real::e4m3;
   return {.prepare = prepare,
           .activation_step_bytes = sizeof(typename Arithmetic::Activations),
-          .one_token = multipliers<Arithmetic, PackedStrip<L, IsCheap ? 2 : kStripTiles>, 1>(),
+          .one_token = multipliers<Arithmetic, PackedStrip<L, IsCheap ? 2 : kStripTiles, only_reads>, 1>(),
           .few_tokens = multipliers<Arithmetic, PackedStrip<L, kStripTiles>, IsCheap ? kStreamedTokens : 0>(),
           .max_streamed_tokens = IsCheap ? 12 : 1,
           .unpack = unpack<PackedStrip<L, kStripTiles>, typename Panel::Step>,

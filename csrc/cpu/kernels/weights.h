@@ -19,7 +19,9 @@ inline void prefetch_to_l2(const uint8_t* at) {
 
 inline constexpr int kPanelVectors = kStripTiles * kTileVectors;
 
-template <const Layout& L, int Tiles>
+// A loop that does next to nothing but read is best served by the hardware's prefetcher, with a nudge over page ends.
+// Asking for every line costs it a tenth on Zen 4.
+template <const Layout& L, int Tiles, bool OnlyReads = false>
 class PackedStrip {
  public:
   static constexpr int kVectors = Tiles * kTileVectors;
@@ -51,7 +53,7 @@ class PackedStrip {
   // Asks for one quad's share of later bytes: bursts of prefetches stall.
   void prefetch(int step, int quad) const {
     constexpr int share = kRecordBytes / kSteps;
-    constexpr int lines = (share + kCacheLine - 1) / kCacheLine;
+    constexpr int lines = OnlyReads ? 1 : (share + kCacheLine - 1) / kCacheLine;
     GLLM_UNROLL
     for (int line = quad * lines / kStepQuads; line < (quad + 1) * lines / kStepQuads; ++line) {
       GLLM_UNROLL
