@@ -2,13 +2,14 @@
 
 import argparse
 import inspect
+import statistics
 import textwrap
 import time
 from pathlib import Path
 
 import torch
 import transformers
-from ceilings import seconds
+from ceilings import Ceilings, seconds
 from engines import Rates, best, ik_llama_cpp, llama_cpp
 
 import gllm_ext
@@ -121,12 +122,15 @@ def main() -> None:
     print(f"| {' | '.join(names)} |\n|{'---|' * len(names)}")
     if args.rounds:
         prompt_rate(model)  # llama-bench warms up too
-        ours, peers = [], [[] for _ in engines]
+        ours, peers, shares = [], [[] for _ in engines], []
+        ceilings = Ceilings(args.threads, 1 << 30)
         for _ in range(args.rounds):
             ours.append((prompt_rate(model), generation_rates(model, 1)[1]))
+            shares.append(ours[-1][1] * size / statistics.median(ceilings.read_rate() for _ in range(15)))
             for engine, runs in zip(engines, peers, strict=True):
                 runs.append(engine.short_rates(args.file, args.threads, PROMPT_TOKENS, NEW_TOKENS))
         print_rows((f"prompt of {PROMPT_TOKENS}", "decode"), best(ours), [best(runs) for runs in peers])
+        print(f"| decode, of read bandwidth on the file's bytes | {statistics.median(shares):.0%} |", flush=True)
     if args.context:
         print_rows(
             (f"prompt of {args.context}", "decode after it"),

@@ -27,9 +27,14 @@ template <class Body>
 void share_out(int64_t count, std::span<Progress> shares, int thread, Body body) {
   const int64_t threads = std::ssize(shares);
   for (int64_t turn = 0; turn < threads; ++turn) {
-    const int64_t owner = (thread + turn) % threads, first = count * owner / threads;
-    const auto take = [&] { return first + shares[owner].taken.fetch_add(1, std::memory_order_relaxed); };
-    for (int64_t item = take(); item < count * (owner + 1) / threads; item = take()) body(item);
+    const int64_t owner = (thread + turn) % threads;
+    const int64_t first = count * owner / threads, end = count * (owner + 1) / threads;
+    for (int64_t item = first + shares[owner].taken.load(std::memory_order_relaxed); item < end;) {
+      // A quarter of the rest at a time, since an atomic operation waits for all earlier stores.
+      const int64_t wanted = (end - item + 3) / 4;
+      item = first + shares[owner].taken.fetch_add(wanted, std::memory_order_relaxed);
+      for (const int64_t stop = std::min(item + wanted, end); item < stop; ++item) body(item);
+    }
   }
 }
 
