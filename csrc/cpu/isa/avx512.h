@@ -68,7 +68,7 @@ inline void look_up_pair(const uint16_t* table, const Shorts (&index)[2], Shorts
     look_up_pair<Size / 2>(table, index, entries);
     look_up_pair<Size / 2>(table + Size / 2, index, upper);
     for (int i = 0; i < 2; ++i) {
-      const __mmask32 is_upper = _mm512_test_epi16_mask(as<__m512i>(index[i]), _mm512_set1_epi16(Size / 2));
+      const auto is_upper = _mm512_test_epi16_mask(as<__m512i>(index[i]), _mm512_set1_epi16(Size / 2));
       entries[i] = as<Shorts>(_mm512_mask_blend_epi16(is_upper, as<__m512i>(entries[i]), as<__m512i>(upper[i])));
     }
   }
