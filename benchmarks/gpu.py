@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from ceilings import seconds
-from linear import random_blocks
+from contenders import random_blocks
 from torch._subclasses import FakeTensorMode
 
 import gllm_ext
