@@ -70,7 +70,9 @@ def main() -> None:
         if (text := args.text) is None:
             (text := folder / "text.txt").write_text("\n".join(topics.values()))
         options = [] if args.format in MIXES else ["--pure"]
-        their_name = {"q2_k_m": "q2_k"}.get(args.format, args.format).upper()
+        their_name = {"q2_k_m": "q2_k", "iq4_xs_m": "iq4_xs", "iq4_nl_m": "iq4_nl"}.get(
+            args.format, args.format
+        ).upper()
         output_of(args.llama_cpp / "llama-quantize", *options, floats, theirs, their_name, args.threads)
         mine, peer = (perplexity(args.llama_cpp, path, text, args.chunks, args.threads) for path in (ours, theirs))
         print(f"llama-quantize: {theirs.stat().st_size / 1e9:.3f} GB")

@@ -14,9 +14,11 @@ from gllm_ext._backends.devices import DeviceInfo, device_info
 from gllm_ext._checkpoints import load_gguf
 from gllm_ext._core.errors import CompilerError, DeviceNotFoundError, DriverError, Error, FormatError, KernelLaunchError
 from gllm_ext._formats.info import FormatInfo, formats
+from gllm_ext._models.calibration import calibrate
 from gllm_ext._models.extra import require_extra as _require_extra
 from gllm_ext._models.hf.quantize import quantize_model
 from gllm_ext._models.hf.registration import register_when_imported as _register_when_imported
+from gllm_ext._models.importance import Importance
 from gllm_ext._models.load import explain_model, load_model, load_tokenizer
 from gllm_ext._models.save import save_model
 from gllm_ext._tensor.linear import linear
@@ -31,9 +33,11 @@ __all__ = [
     "Error",
     "FormatError",
     "FormatInfo",
+    "Importance",
     "KernelLaunchError",
     "Plan",
     "QuantizedTensor",
+    "calibrate",
     "device_info",
     "explain",
     "explain_model",

@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+MAX_FEEDBACK: int
+
 def formats() -> list[tuple[str, int, int, int, int, bool]]: ...
 def isas() -> dict[str, bool]: ...
 def isa_name() -> str: ...
@@ -14,6 +16,17 @@ def unpack(packed: Tensor, format: str, rows: int, columns: int, blocks: Tensor,
 def normalize_importance(importance: Tensor, out: Tensor, /) -> None: ...
 def quantize(
     weight: Tensor, format: str, rows: int, columns: int, importance: Tensor | None, blocks: Tensor, threads: int, /
+) -> None: ...
+def quantize_with_feedback(
+    weight: Tensor,
+    format: str,
+    rows: int,
+    columns: int,
+    importance: Tensor,
+    blocks: Tensor,
+    threads: int,
+    feedback: Tensor,
+    /,
 ) -> None: ...
 def quantize_groups(
     weight: Tensor,

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 
@@ -51,6 +51,12 @@ def replacing_files(folder: Path, superseded: Callable[[Collection[str]], Collec
         _move_all(
             [(folder / name, backup / name) for name in old] + [(temporary / name, folder / name) for name in new]
         )
+
+
+def scratch_folder(goal: Path) -> AbstractContextManager[Path]:
+    """Gives a hidden folder beside what is to be written, since the system's may be small or held in memory."""
+    target = Path(os.path.realpath(goal))
+    return _workspace(target if target.is_dir() else target.parent, goal)
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from gllm_ext._cli import bench, check, compile, generate, info, perplexity, quantize
+from gllm_ext._cli import bench, calibrate, check, compile, generate, info, perplexity, quantize
 from gllm_ext._cli.terminal import escaped_logs, printable
 from gllm_ext._core.errors import Error
 
@@ -16,6 +16,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "generate": generate,
     "quantize": quantize,
+    "calibrate": calibrate,
     "perplexity": perplexity,
     "bench": bench,
     "info": info,

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     model: Any = load(arguments)
     prompt_tokens, new_tokens = arguments.prompt_tokens, arguments.new_tokens
-    if (longest := max(prompt_tokens, new_tokens)) > (context := context_length(model)):
+    if (longest := max(prompt_tokens, new_tokens)) > (context := context_length(model.config)):
         raise ValueError(f"{longest} tokens do not fit the model's context of {context}")
 
     from transformers import GenerationConfig

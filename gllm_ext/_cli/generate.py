@@ -34,9 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
     prompt = torch.tensor([_encode(tokenizer, arguments.prompt, raw=arguments.raw)])
     model = load(arguments)
-    check_tokens(model, prompt)
+    check_tokens(model.config, prompt)
 
-    context = context_length(model)
+    context = context_length(model.config)
     if (remaining := context - prompt.numel()) <= 0:
         raise ValueError(f"the prompt has {prompt.numel()} tokens, which fills the model's context of {context}")
     if arguments.seed is None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +17,7 @@ from gllm_ext._core.options import PRECISIONS
 from gllm_ext._models.load import load_model
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 SOURCE_HELP = "a GGUF file, a folder or a Hugging Face hub id"
 GGUF_FILE_HELP = "which GGUF file of a folder or hub repository to use"
@@ -58,6 +61,16 @@ def load(arguments: argparse.Namespace) -> PreTrainedModel:
     return model
 
 
+@contextmanager
+def exiting_on_kill() -> Iterator[None]:
+    """By default `kill` ends Python on the spot, which would leave temporary files behind."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, **options: Any) -> list[int]:
     try:
         return list(tokenizer.encode(text, verbose=False, **options))
@@ -65,12 +78,12 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str, **options: Any) -> lis
         raise FormatError(f"the model's tokenizer failed on the text: {error}") from error
 
 
-def context_length(model: PreTrainedModel) -> int:
+def context_length(config: PreTrainedConfig) -> int:
     """A model without positions, such as Mamba, has no limit."""
-    length: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    length: int = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     return length if length > 0 else sys.maxsize
 
 
-def check_tokens(model: PreTrainedModel, ids: torch.Tensor) -> None:
-    if (highest := int(ids.max())) >= (count := model.config.get_text_config().vocab_size):
+def check_tokens(config: PreTrainedConfig, ids: torch.Tensor) -> None:
+    if (highest := int(ids.max())) >= (count := config.get_text_config().vocab_size):
         raise FormatError(f"the tokenizer does not fit the model: it gave token {highest}, but the model has {count}")

@@ -13,6 +13,7 @@ from gllm_ext._backends.registry import backend_for
 from gllm_ext._checkpoints.stored import TORCH_DTYPES
 from gllm_ext._core.options import COMPUTE_DTYPES, check_precision
 from gllm_ext._models.extra import require_extra
+from gllm_ext._models.importance import Importance, as_importance
 from gllm_ext._models.parallel.tp_group import TPGroup
 from gllm_ext._models.precompile import load_kernels
 from gllm_ext._models.sources import locate
@@ -37,6 +38,8 @@ def load_model(
     device_mesh: DeviceMesh | None = None,
     progress: bool = False,
     vision: bool = False,
+    importance: Importance | str | os.PathLike[str] | None = None,
+    requantize: bool = False,
 ) -> PreTrainedModel:
     """Loads a transformers model whose weights stay packed. It is built empty and filled a tensor at a time.
 
@@ -52,6 +55,8 @@ def load_model(
         device_mesh: ranks that each take a shard of every matrix. All must load, and call, the model alike.
         progress: whether to show a progress bar, if standard error is a terminal.
         vision: whether a Gemma 3 keeps its vision tower. Other models always keep theirs.
+        importance: what `calibrate` returns, or the path of an importance matrix, for `quantize`.
+        requantize: whether `quantize` may also take matrices that are quantized already, which adds to their error.
 
     Raises:
         FormatError: the checkpoint is damaged, incomplete or of an unsupported architecture.
@@ -64,14 +69,17 @@ def load_model(
             device = tp_group.check_device(device)
         if dtype is not None and dtype not in COMPUTE_DTYPES:
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
-        recipe = None if quantize is None else recipe_name(quantize)
+        if quantize is None and (importance is not None or requantize):
+            raise ValueError("importance and requantize go with quantize, which names a format or a mix")
+        name = None if quantize is None else recipe_name(quantize)
+        importance = None if importance is None else as_importance(importance)
         check_precision(precision)
         _check_cache_dtype(cache_dtype, device)
         if torch.nn.LayerNorm(1).weight.is_meta:  # This also detects accelerate's init_empty_weights.
             raise ValueError("load_model reads real weights, so call it outside any context that makes meta parameters")
         require_extra()
 
-        from gllm_ext._models.load_weights import load_weights
+        from gllm_ext._models.load_weights import Recipe, load_weights
         from gllm_ext._models.parallel.sharding import Sharding
         from gllm_ext._models.source_info import attach_source_info, read_source_info
 
@@ -82,12 +90,13 @@ def load_model(
         sharding = None if tp_group is None or tp_group.world_size == 1 else Sharding(tp_group, dtype, precision)
         model = load_weights(
             checkpoint,
-            recipe=recipe,
+            recipe=Recipe(name, is_weighted=importance is not None, requantize=requantize),
             device=device,
             dtype=dtype,
             precision=precision,
             progress=progress,
             cache_dtype=cache_dtype,
+            importance=importance,
             sharding=sharding,
         )
         attach_source_info(model, source_info)
@@ -138,13 +147,13 @@ def formats_of_checkpoint(
     recipe = None if quantize is None else recipe_name(quantize)
     require_extra()
 
-    from gllm_ext._models.load_weights import empty_model, formats_to_pack, match_tensors
+    from gllm_ext._models.load_weights import Recipe, empty_model, formats_to_pack, match_tensors
 
     checkpoint = open_checkpoint(source, gguf_file)
     model = empty_model(checkpoint.config, checkpoint.path, torch.device("cpu"), torch.float32)
     stored = match_tensors(model, checkpoint)
     formats = {name: None if tensor.type in TORCH_DTYPES else tensor.type for name, tensor in stored.items()}
-    return formats | formats_to_pack(model, stored, recipe), model.config
+    return formats | formats_to_pack(model, stored, Recipe(recipe)), model.config
 
 
 def open_checkpoint(source: str | os.PathLike[str], gguf_file: str | None, *, vision: bool = False) -> Checkpoint:

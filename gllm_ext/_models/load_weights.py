@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.hf.attention import register_attention
 from gllm_ext._models.hf.quantize import prepare_for_packed_weights
 from gllm_ext._models.hf.recurrent import use_recurrent_kernels
+from gllm_ext._models.importance import Importance, importance_by_weight
 from gllm_ext._models.meta_model import empty_model, kept_in_f32, named_state
 from gllm_ext._models.optional_modules import drop_absent_modules
-from gllm_ext._models.packing import plan_formats, read_packed
+from gllm_ext._models.packing import Recipe, plan_formats, read_packed
 from gllm_ext._models.parallel.sharding import Sharding
 from gllm_ext._models.plan.forward import accelerate, base_of
 from gllm_ext._models.runtime.f16_overflow import check_f16_range
@@ -30,62 +32,105 @@ from gllm_ext._nn.experts import expert_weights, keep_apart
 from gllm_ext._nn.layers import Experts
 from gllm_ext._nn.mapped_embedding import MappedEmbedding
 from gllm_ext._tensor.tensor import QuantizedTensor
+from gllm_ext._tensor.weights import quantize_named
 
-__all__ = ["as_matrix", "empty_model", "formats_to_pack", "keep_experts_apart", "load_weights", "match_tensors"]
+__all__ = [
+    "Recipe",
+    "WeightLoader",
+    "aliases_of",
+    "as_matrix",
+    "empty_model",
+    "formats_to_pack",
+    "keep_experts_apart",
+    "load_weights",
+    "match_tensors",
+    "packable_tensors",
+]
+
+
+class WeightLoader:
+    """Holds an empty model, and knows the tensor and the format of each of its parameters and persistent buffers."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        device: torch.device,
+        dtype: torch.dtype,
+        precision: str,
+        importance: Importance | None = None,
+        sharding: Sharding | None = None,
+    ) -> None:
+        self._checkpoint, self._recipe, self._sharding = checkpoint, recipe, sharding
+        self._device, self._dtype, self._precision = device, dtype, precision
+        self.model = model = empty_model(checkpoint.config, checkpoint.path, device, dtype)
+        self.stored = stored = match_tensors(model, checkpoint)
+        self._importance = {} if importance is None else importance_by_weight(importance, model)
+        self._formats = formats = formats_to_pack(model, stored, recipe)
+        stored |= {name: as_matrix(model, name, stored[name]) for name in formats}
+        for name, tensor in list(stored.items()):
+            if formats.get(name, tensor.type) == tensor.type and (table := checkpoint.map(name, tensor)) is not None:
+                model.set_submodule(name.removesuffix(".weight"), MappedEmbedding(table, device, dtype))
+                del stored[name]
+        self.aliases, self.packable, self._staging = aliases_of(model), packable_weights(model), Staging(device)
+        self._dtypes = {names[0]: empty.dtype for empty, names in named_state(model).items()}
+        self._buffers = dict(model.named_buffers()).keys()
+        for module in model.modules():
+            if isinstance(module, Experts):
+                module.precision = precision
+        if sharding is not None:
+            sharding.plan(model, stored, formats)
+
+    def load(self, name: str) -> None:
+        model, importance = self.model, self._importance.get(name)
+        check = self._recipe.name is not None and name not in self._buffers  # A buffer may be a bound of infinity.
+        arguments = self._checkpoint, name, self.stored[name], self._formats.get(name), self._staging
+        if self._sharding is None:
+            value = read_packed(*arguments, check=check, quantize=partial(quantize_named, importance=importance))
+        else:
+            value = self._sharding.read(*arguments, check=check, importance=importance)
+        if isinstance(value, QuantizedTensor) and not self.packable.issuperset(self.aliases[name]):
+            value = value.dequantize()  # A router, for example, needs floats.
+            value = value.T if is_conv1d(_holder(model, name)[0]) else value
+        is_widened = self._dtypes[name].is_floating_point and kept_in_f32(model, name, self._dtype)
+        value = value.to(self._device, torch.float32 if is_widened else self._dtypes[name])
+        _install(model, self.aliases[name], value, self._precision)
+
+    def unload(self, name: str) -> None:
+        _install(self.model, self.aliases[name], self.model.get_parameter(name).detach().to("meta"), self._precision)
 
 
 def load_weights(
     checkpoint: Checkpoint,
     *,
-    recipe: str | None,
+    recipe: Recipe,
     device: torch.device,
     dtype: torch.dtype,
     precision: str,
     progress: bool,
     cache_dtype: torch.dtype | str | None = None,
+    importance: Importance | None = None,
     sharding: Sharding | None = None,
 ) -> PreTrainedModel:
-    model = empty_model(checkpoint.config, checkpoint.path, device, dtype)
+    loader = WeightLoader(checkpoint, recipe, device, dtype, precision, importance, sharding)
+    model, stored = loader.model, loader.stored
     if cache_dtype is not None and base_of(model) is None:
         raise ValueError(
             f"cache_dtype sets the type of a plan's KV cache, but architecture {model.config.model_type!r} has no plan"
         )
-    stored = match_tensors(model, checkpoint)
-    formats = formats_to_pack(model, stored, recipe)
-    stored |= {name: as_matrix(model, name, stored[name]) for name in formats}
-    for name, tensor in list(stored.items()):
-        if formats.get(name, tensor.type) == tensor.type and (table := checkpoint.map(name, tensor)) is not None:
-            model.set_submodule(name.removesuffix(".weight"), MappedEmbedding(table, device, dtype))
-            del stored[name]
-    aliases, packable, staging = _aliases(model), packable_weights(model), Staging(device)
-    dtypes = {names[0]: empty.dtype for empty, names in named_state(model).items()}
-    buffers = dict(model.named_buffers())
-    read = read_packed if sharding is None else sharding.read
-    if sharding is not None:
-        sharding.plan(model, stored, formats)
-
     total = sum(tensor.nbytes for tensor in stored.values())
     with tqdm(
         desc="Loading", total=total, unit="B", unit_scale=True, leave=False, disable=None if progress else True
     ) as bar:
         # The largest go first: their temporary copies are freed while the model is small, and equal sizes share one.
         for name in sorted(stored, key=lambda name: -stored[name].nbytes):
-            check = recipe is not None and name not in buffers  # A buffer may be a bound of infinity.
-            value = read(checkpoint, name, stored[name], formats.get(name), staging, check=check)
-            if isinstance(value, QuantizedTensor) and not packable.issuperset(aliases[name]):
-                value = value.dequantize()  # A router, for example, needs floats.
-                value = value.T if is_conv1d(_holder(model, name)[0]) else value
-            is_widened = dtypes[name].is_floating_point and kept_in_f32(model, name, dtype)
-            _install(model, aliases[name], value.to(device, torch.float32 if is_widened else dtypes[name]), precision)
+            loader.load(name)
             bar.update(stored[name].nbytes)
 
-    for module in model.modules():
-        if isinstance(module, Experts):
-            module.precision = precision
     check_f16_range(model)
     model.generation_config = checkpoint.generation_config
     remember_stops(model)
-    prepare_for_packed_weights(model, recipe, precision=precision)
+    prepare_for_packed_weights(model, recipe.name, precision=precision)
     if sharding is not None:
         sharding.connect(model)
     accelerate(model, cache_dtype)
@@ -96,18 +141,20 @@ def load_weights(
     return model
 
 
-def formats_to_pack(model: PreTrainedModel, stored: Mapping[str, Stored], recipe: str | None) -> dict[str, str]:
-    aliases, packable = _aliases(model), packable_weights(model)
-    matrices = {
-        name: as_matrix(model, name, each) for name, each in stored.items() if packable.issuperset(aliases[name])
-    }
+def packable_tensors(model: PreTrainedModel, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    aliases, packable = aliases_of(model), packable_weights(model)
+    return {name: as_matrix(model, name, each) for name, each in stored.items() if packable.issuperset(aliases[name])}
+
+
+def formats_to_pack(model: PreTrainedModel, stored: Mapping[str, Stored], recipe: Recipe) -> dict[str, str]:
+    matrices = packable_tensors(model, stored)
     # Experts are packed even in f32.
     projections = {
         name: "f32"
         for name, tensor in matrices.items()
         if tensor.type in TORCH_DTYPES and not can_pack(_holder(model, name)[0])
     }
-    return projections | plan_formats(matrices, aliases, recipe, model.config)
+    return projections | plan_formats(matrices, aliases_of(model), recipe, model.config)
 
 
 def as_matrix(model: PreTrainedModel, name: str, tensor: Stored) -> Stored:
@@ -159,7 +206,7 @@ def match_tensors(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, S
     return stored
 
 
-def _aliases(model: PreTrainedModel) -> dict[str, list[str]]:
+def aliases_of(model: PreTrainedModel) -> dict[str, list[str]]:
     """Maps each tensor's first name to all its names. A tied one has several."""
     return {names[0]: names for names in named_state(model).values()}
 

@@ -37,12 +37,14 @@ def record_of(temporary: Path, folder: Path, replaced: Collection[str]) -> dict[
     return {_FILES_KEY: json.dumps({name: _digest(path) for name, path in paths.items()})}
 
 
-def check_gguf(path: Path, source: Identities) -> None:
+def check_gguf(path: Path, source: Identities, *, is_imatrix: bool = False) -> None:
     if not path.exists() or path.is_dir():  # Writing reports a folder, which no option would let it replace.
         return
     _check_source(path, [path], source)
     if not (_is_empty(path) or _is_our_gguf(path)):
         _refuse(f"{path} exists, and is not a file that gllm_ext wrote")
+    if not _is_empty(path) and is_imatrix != (read_header(path).metadata.get("general.type") == "imatrix"):
+        _refuse(f"{path} exists, and is {'a model' if is_imatrix else 'an importance matrix'}")
 
 
 def check_folder(folder: Path, replaced: Collection[str], temporary: Path, source: Identities) -> None:

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gllm_ext._models.extra import require_extra
-from gllm_ext._models.load import open_checkpoint
-from gllm_ext._nn.mixes import recipe_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -44,17 +42,3 @@ def save_model(
     if is_sharded(model):
         refuse_to_save()
     write_model(contents_of_model(model, tokenizer), path, progress=progress, overwrite=overwrite)
-
-
-def quantize_checkpoint(
-    source: str, path: Path, format: str, *, gguf_file: str | None = None, overwrite: bool = False
-) -> list[str]:
-    """Writes what `load_model` and `save_model` would, without holding the model. Returns each matrix's format."""
-    recipe, path = recipe_name(format), path.expanduser()
-    require_extra()
-
-    from gllm_ext._models.export import contents_of_checkpoint, write_model
-
-    contents = contents_of_checkpoint(open_checkpoint(source, gguf_file), recipe)
-    write_model(contents, path, progress=True, overwrite=overwrite)
-    return [weight.format for weight in contents.weights.values() if len(weight.shape) > 1]

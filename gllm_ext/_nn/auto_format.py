@@ -8,8 +8,8 @@ from torch import Tensor
 from gllm_ext._backends.cuda.explain import explain
 from gllm_ext._core.options import FORMAT_OF_DTYPE
 from gllm_ext._formats.info import FormatInfo, format_info, formats
-from gllm_ext._tensor.quantize import quantize
 from gllm_ext._tensor.tensor import QuantizedTensor
+from gllm_ext._tensor.weights import quantize_named
 
 # Most formats miss by far, which a sample of a large weight's rows shows in a fraction of the time.
 _SAMPLED_WEIGHTS = 1 << 18
@@ -17,7 +17,9 @@ _SAMPLE_MARGIN = 1.5
 _COMPARED_AT_ONCE = 1 << 22
 
 
-def cheapest_within(weight: Tensor, max_error: float, dtype: torch.dtype, precision: str) -> QuantizedTensor | None:
+def cheapest_within(
+    weight: Tensor, max_error: float, dtype: torch.dtype, precision: str, importance: Tensor | None
+) -> QuantizedTensor | None:
     """Returns None if no format that costs less than the floats is close enough. The layer computes in `dtype`."""
     if not weight.numel():
         return None
@@ -34,7 +36,7 @@ def cheapest_within(weight: Tensor, max_error: float, dtype: torch.dtype, precis
             break
         if step > 1 and _within(rows[::step], info.name, _SAMPLE_MARGIN * max_error) is None:
             continue
-        if (packed := _within(weight, info.name, max_error)) is not None:
+        if (packed := _within(weight, info.name, max_error, importance)) is not None:
             return packed
     return None
 
@@ -51,9 +53,9 @@ def _token_cost(info: FormatInfo, weight: Tensor, dtype: torch.dtype, precision:
         return explain(info.name, 1, *weight.shape[-2:], dtype=dtype, precision=precision).cost
 
 
-def _within(weight: Tensor, format: str, max_error: float) -> QuantizedTensor | None:
+def _within(weight: Tensor, format: str, max_error: float, importance: Tensor | None = None) -> QuantizedTensor | None:
     try:
-        packed = quantize(weight, format)
+        packed = quantize_named("the weight", weight, format, importance)
     except ValueError:  # The weights are beyond the format's range.
         return None
     error = size = 0.0

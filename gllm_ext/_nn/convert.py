@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from gllm_ext._core.options import FORMAT_OF_DTYPE, check_dtype, check_precision
 from gllm_ext._nn.auto_format import cheapest_within
 from gllm_ext._nn.experts import BIAS, expert_sources, expert_views, expert_weights, swap_experts
 from gllm_ext._nn.layers import Embedding, Linear
-from gllm_ext._nn.mixes import Matrix, choose_formats, describe_misfits, recipe_name
+from gllm_ext._nn.mixes import Matrix, choose_formats, describe_outcomes, recipe_name
 from gllm_ext._tensor.quantize import quantize
 from gllm_ext._tensor.tensor import QuantizedTensor
 from gllm_ext._tensor.weights import as_parameter, check_finite, floats_of, frozen_matrix, is_quantized, quantize_named
@@ -84,8 +84,31 @@ def named_weights(module: Module) -> dict[torch.Tensor, list[str]]:
     return holders
 
 
+def packable_matrices(module: Module, holders: Mapping[torch.Tensor, list[str]]) -> dict[torch.Tensor, torch.Tensor]:
+    """Maps those of `named_weights` that can be packed to their views as `[..., out_features, in_features]`.
+
+    Every module that holds a weight must take it packed, and all must agree on that view.
+    """
+    packable = packable_weights(module)
+
+    def is_transposed(name: str) -> bool:
+        return is_conv1d(module.get_submodule(name.rpartition(".")[0]))
+
+    return {
+        weight: weight.T if is_transposed(names[0]) else weight
+        for weight, names in holders.items()
+        if packable.issuperset(names) and len(set(map(is_transposed, names))) == 1
+    }
+
+
 def pack_layers(
-    module: Module, recipe: str, skip: Iterable[str], precision: str, max_error: float | None
+    module: Module,
+    recipe: str,
+    skip: Iterable[str],
+    precision: str,
+    max_error: float | None,
+    importance: Mapping[str, torch.Tensor] | None = None,
+    requantize: bool = False,
 ) -> tuple[list[str], list[str]]:
     """Does the work of `quantize_model`, for a recipe that `check_recipe` has returned.
 
@@ -101,38 +124,31 @@ def pack_layers(
     for name, layer in modules.items():  # PEFT's adapters are Linear layers too, but are there to be trained.
         patterns += (_join(name, adapter) for adapter in getattr(layer, "adapter_layer_names", ()))
 
-    # A weight is packed only if every module that holds it can take it packed.
-    holders, packable = named_weights(module), packable_weights(module)
+    holders = named_weights(module)
     experts = {name: projections for name, layer in modules.items() if (projections := expert_weights(layer))}
 
     def is_skipped(parameter_name: str) -> bool:
         return any(matches(parameter_name.rpartition(".")[0], pattern) for pattern in patterns)
 
-    def is_transposed(parameter_name: str) -> bool:
-        return is_conv1d(modules[parameter_name.rpartition(".")[0]])
-
-    # Each matrix is `[..., out_features, in_features]`, on which all the modules that hold it must agree.
-    matrices = {
-        weight: weight.T if is_transposed(names[0]) else weight
-        for weight, names in holders.items()
-        if packable.issuperset(names) and len(set(map(is_transposed, names))) == 1
-    }
+    matrices = packable_matrices(module, holders)
     formats = {}
     if max_error is None:
         every = [Matrix(holders[weight], matrix.shape) for weight, matrix in matrices.items()]
-        formats = choose_formats(recipe, every, getattr(module, "config", None))
+        formats = choose_formats(recipe, every, getattr(module, "config", None), is_weighted=importance is not None)
 
     packed: dict[str, QuantizedTensor] = {}
     outcomes: dict[str, str | None] = {}
     foreign: dict[str, int] = {}
     for weight, names in holders.items():
-        if is_quantized(weight) or weight.dim() < 2 or names[0].endswith(BIAS) or any(map(is_skipped, names)):
+        stays = is_quantized(weight) and (not requantize or getattr(weight, "format", None) == formats.get(names[0]))
+        if stays or weight.dim() < 2 or names[0].endswith(BIAS) or any(map(is_skipped, names)):
             continue
         if weight not in matrices:
             foreign[names[0]] = weight.numel()
             continue
         outcomes[names[0]] = formats.get(names[0])
-        if (result := _pack(names[0], matrices[weight], outcomes[names[0]], max_error, precision)) is not None:
+        columns = None if importance is None else importance.get(names[0])
+        if (result := _pack(names[0], matrices[weight], outcomes[names[0]], max_error, precision, columns)) is not None:
             packed |= dict.fromkeys(names, as_parameter(result))
 
     # A layer of experts takes all its projections packed, so those that stay floats are packed as they are.
@@ -148,7 +164,7 @@ def pack_layers(
         swap_experts(modules[name], packed_projections, precision)
     for name, weight in packed.items():
         swap_module(modules[name.rpartition(".")[0]], weight, precision)
-    messages = describe_misfits(recipe, outcomes) if max_error is None else []
+    messages = describe_outcomes(recipe, outcomes, is_weighted=importance is not None) if max_error is None else []
     fraction = sum(foreign.values()) / max(1, sum(weight.numel() for weight in holders))
     if fraction > _NOTABLE_FRACTION:
         largest = max(foreign, key=foreign.__getitem__)
@@ -172,17 +188,22 @@ def check_recipe(format: Any, max_error: float | None) -> str:
 
 
 def _pack(
-    name: str, weight: torch.Tensor, format: str | None, max_error: float | None, precision: str
+    name: str,
+    weight: torch.Tensor,
+    format: str | None,
+    max_error: float | None,
+    precision: str,
+    importance: torch.Tensor | None,
 ) -> QuantizedTensor | None:
     floats = floats_of(weight)
     check_finite(name, floats)
     if max_error is None:
-        packed = None if format is None else quantize_named(name, floats, format)
+        packed = None if format is None else quantize_named(name, floats, format, importance)
     elif weight.is_meta:
         raise ValueError(f"{name} is on the meta device, so its error cannot be measured")
     else:
         check_dtype(weight.dtype, name)
-        packed = cheapest_within(floats, max_error, weight.dtype, precision)
+        packed = cheapest_within(floats, max_error, weight.dtype, precision, importance)
     return None if packed is None else cast(QuantizedTensor, packed.to(weight.dtype))
 
 

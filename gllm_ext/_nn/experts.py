@@ -13,7 +13,6 @@ from torch.nn import Module, Parameter, ParameterList
 
 from gllm_ext._nn.layers import Experts
 from gllm_ext._tensor import ops
-from gllm_ext._tensor.experts import grouped_linear
 from gllm_ext._tensor.linear import linear
 
 BIAS = "_bias"
@@ -82,7 +81,7 @@ class ModelExperts(Experts):
                     raise IndexError(f"expert {expert} is not among the {len(weights)}")
                 y[ids == expert] = linear(x[ids == expert], weights[expert], precision=self.precision).to(y.dtype)
         else:
-            y = grouped_linear(x, weights, ids, precision=self.precision)
+            y = super()._project(x, name, ids)
         bias = getattr(self, name + BIAS, None)
         return y if bias is None else y + bias[ids].to(y.dtype)
 

@@ -106,16 +106,17 @@ class Experts(_Packed):
         self.activation, self.precision = activation, precision
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        def project(x: Tensor, weights: Any) -> Tensor:
-            return grouped_linear(x, weights, top_k_index, precision=self.precision)
-
         if top_k_weights.shape != top_k_index.shape:
             raise ValueError(
                 f"top_k_weights is {list(top_k_weights.shape)}, but top_k_index is {list(top_k_index.shape)}"
             )
-        gate, up = project(hidden_states, self.gate_proj), project(hidden_states, self.up_proj)
+        gate, up = (self._project(hidden_states, name, top_k_index) for name in ("gate_proj", "up_proj"))
         gated = ops.swiglu(gate, up) if self.activation == "silu" else ACTIVATION_FUNCTIONS[self.activation](gate) * up
-        return (project(gated, self.down_proj) * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
+        each = self._project(gated, "down_proj", top_k_index)
+        return (each * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
+
+    def _project(self, x: Tensor, name: str, ids: Tensor) -> Tensor:
+        return grouped_linear(x, getattr(self, name), ids, precision=self.precision)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={weight}" for name, weight in self._parameters.items())

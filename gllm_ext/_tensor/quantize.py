@@ -1,6 +1,7 @@
 """Quantizes float weights into a format."""
 
 import math
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -30,8 +31,9 @@ def quantize(
     """Packs a `[..., out_features, in_features]` weight, which keeps its dtype as the one that it computes in.
 
     Plain integers and FP8 take any `group_size`: 128 by default, and -1 for whole rows. Other formats fix their own.
-    `importance`, f32 `[in_features]`, weighs each column's squared error. A format such as "f16_2of4" takes only a
-    matrix that is 2:4 already; see `gllm_ext.sparse`. The work is done on the weight's device.
+    `importance`, f32 `[in_features]`, weighs each column's squared error; experts may have a row of it each. A format
+    such as "f16_2of4" takes only a matrix that is 2:4 already; see `gllm_ext.sparse`. The work is done on the weight's
+    device, except that the CPU makes IQ1, IQ2 and IQ3.
     """
     info = writable_format_info(format)
     if isinstance(weight, QuantizedTensor):
@@ -43,7 +45,9 @@ def quantize(
         check_device(weight.device)
     if weight.dim() < 2:
         raise ValueError(f"weight must be [..., out_features, in_features], not {list(weight.shape)}")
-    check_importance(importance, weight.shape[-1])
+    is_by_expert = isinstance(importance, Tensor) and weight.dim() == 3 and importance.shape == weight.shape[::2]
+    for row in importance if is_by_expert else [importance]:  # type: ignore[union-attr]
+        check_importance(row, weight.shape[-1])
     if info.name in GROUPED_FORMATS:
         return _quantize_in_groups(weight.detach(), info.name, group_size, importance)
     if group_size not in (None, info.group_size):
@@ -56,7 +60,7 @@ def quantize(
     matrix = weight.detach().flatten(0, -2)
     global_scale = _global_scale(matrix) if info.name == "nvfp4" else 1.0
     matrix = matrix if global_scale == 1 else matrix.float() / global_scale
-    blocks = packed.quantize(matrix, info.name, None if importance is None else importance.detach())
+    blocks = _joined([packed.quantize(rows, info.name, row) for rows, row in _by_expert(matrix, importance)])
     blocks = blocks.view(*weight.shape[:-1], blocks.shape[-1])
     if global_scale == 1:
         return QuantizedTensor.from_blocks(blocks, info.name, dtype=weight.dtype)
@@ -65,11 +69,24 @@ def quantize(
     return QuantizedTensor.from_parts(info.name, weight.shape, dtype=weight.dtype, **parts)
 
 
+def _by_expert(matrix: Tensor, importance: Tensor | None) -> Iterable[tuple[Tensor, Tensor | None]]:
+    """Pairs runs of a matrix's rows with their importance."""
+    if importance is None or not importance.numel():
+        return [(matrix, None)]
+    rows = torch.atleast_2d(importance.detach())
+    return zip(matrix.tensor_split(len(rows)), rows, strict=True)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
 def _quantize_in_groups(
     weight: Tensor, format: str, group_size: int | None, importance: Tensor | None
 ) -> QuantizedTensor:
     size = _DEFAULT_GROUP_SIZE if group_size is None else weight.shape[-1] if group_size == -1 else group_size
-    codes, scales = quantize_groups(weight.flatten(0, -2), format, size, importance)
+    each = [quantize_groups(rows, format, size, row) for rows, row in _by_expert(weight.flatten(0, -2), importance)]
+    codes, scales = map(_joined, zip(*each, strict=True))
     columns, scales = weight.shape[-1], scales.view(*weight.shape[:-1], scales.shape[-1])
     if format == "mxfp8":  # A power of two's exponent field is its E8M0 byte, also for the subnormal 2^-127.
         parts = {"codes": codes.view(weight.shape), "scales": (scales.view(torch.int32) >> 23).byte()}

@@ -1,11 +1,14 @@
 """Helpers that layers, quantizing and saving apply to a model's weight, packed or not."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from gllm_ext._core.options import DTYPE_OF_FORMAT
+from gllm_ext._formats.layouts import SPARSE_LAYOUTS
 from gllm_ext._tensor.quantize import quantize
 from gllm_ext._tensor.tensor import QuantizedTensor, check_weight
 
@@ -27,9 +30,11 @@ def is_quantized(weight: Tensor) -> bool:
 
 
 def floats_of(weight: Tensor) -> Tensor:
-    """Returns a weight that is not quantized as an ordinary tensor of the type that holds it."""
+    """Returns a weight as an ordinary tensor of the type that holds it, which is f32 if it is quantized."""
     weight = weight.detach()
-    return weight.dequantize(DTYPE_OF_FORMAT[weight.format]) if isinstance(weight, QuantizedTensor) else weight
+    if not isinstance(weight, QuantizedTensor):
+        return weight
+    return weight.dequantize(DTYPE_OF_FORMAT.get(weight.format, torch.float32))
 
 
 def check_finite(name: str, weight: Tensor) -> None:
@@ -46,9 +51,15 @@ def check_finite(name: str, weight: Tensor) -> None:
         raise ValueError(f"{name} holds NaN or infinity{where}")
 
 
-def quantize_named(name: str, weight: Tensor, format: str) -> QuantizedTensor:
-    """Calls `quantize`, with errors that say which weight is at fault."""
+def quantize_named(name: str, weight: Tensor, format: str, importance: Tensor | None = None) -> QuantizedTensor:
+    with blame_weight(name):
+        return quantize(weight, format, importance=None if format in SPARSE_LAYOUTS else importance)
+
+
+@contextmanager
+def blame_weight(name: str) -> Iterator[None]:
+    """Makes a quantizer's errors say which weight is at fault."""
     try:
-        return quantize(weight, format)
+        yield
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot quantize {name}: {error}") from None

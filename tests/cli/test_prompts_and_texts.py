@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gllm_ext
-from gllm_ext._cli import main, options, perplexity
+from gllm_ext._cli import main, options
 from support.vocabularies import ALPHABET, CONTROL, FIRST_OWN, USER_DEFINED, byte_level_keys, model_file, model_folder
 
 HI, BOS = 0, 1
@@ -79,7 +79,7 @@ def test_text_that_is_not_scored_is_not_read(run, source, tmp_path):
 
 @pytest.mark.parametrize("first_read", [1, 2, 3, 5])
 def test_reading_in_part_cuts_no_token(run, source, tmp_path, monkeypatch, first_read):
-    monkeypatch.setattr(perplexity, "_FIRST_READ", first_read)
+    monkeypatch.setattr("gllm_ext._cli.text._FIRST_READ", first_read)
     (tmp_path / "text").write_text("hi<tool>" * 50)
     calls = run("perplexity", source, tmp_path / "text", "--context", 3, "--chunks", 2)
     assert calls == [[BOS, HI, FIRST_OWN + 1], [BOS, FIRST_OWN + 1, HI]]

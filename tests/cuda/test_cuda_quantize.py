@@ -13,6 +13,7 @@ from support.quantizers import hard_weights, mxfp8_parts, scaled_by_largest
 
 WRITABLE = [name for name, info in gllm_ext.formats().items() if info.writable and not name.endswith("_2of4")]
 FLOATS = ("f32", "f16", "bf16")
+GRIDS = [name for name in WRITABLE if name.startswith(("iq1", "iq2", "iq3"))]  # The CPU makes these.
 
 
 def parts_on(card, weight, format, **options):
@@ -38,7 +39,7 @@ def assert_as_on_the_cpu(card, weight, format, **options):
 def assert_launched(card, format):
     if hasattr(card, "gpu"):
         kernel = "quantize_groups_kernel" if format in (*GROUPED_FORMATS, "mxfp8") else "quantize_blocks_kernel"
-        assert set(card.kernels()) - {"repack_kernel"} == (set() if format in FLOATS else {kernel})
+        assert set(card.kernels()) - {"repack_kernel"} == (set() if format in (*FLOATS, *GRIDS) else {kernel})
 
 
 def varied_weights(rows, columns):

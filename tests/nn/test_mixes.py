@@ -1,6 +1,7 @@
 """Which format each layer gets."""
 
 import json
+import re
 from pathlib import Path
 
 import gguf
@@ -11,25 +12,57 @@ import transformers
 import gllm_ext
 from gllm_ext import load_model, quantize_model, save_model
 from gllm_ext._nn.mixes import MIXES, Matrix, choose_formats
+from support.families import model_of
 from support.saving import assert_same_weights, fields_of, formats_of
 from support.tiny_models import SHARED, random_model, tiny_model, token_ids, variant
 
-# llama-quantize chose these for models of these shapes, without an importance matrix: for each mix and kind of
-# tensor, a letter for each layer.
+# llama-quantize chose these for models of these shapes: for each mix and kind of tensor, a letter for each layer. Its
+# choices with an importance matrix are recorded where they differ.
 RECORDED = json.loads((Path(__file__).parents[1] / "support" / "llama_quantize_types.json").read_text())
 
 
+@pytest.mark.parametrize("is_weighted", [False, True], ids=["plain", "weighted"])
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("name", RECORDED["models"])
-def test_a_mix_chooses_as_llama_quantize_did(name, mix):
+def test_a_mix_chooses_as_llama_quantize_did(name, mix, is_weighted):
     model = RECORDED["models"][name]
     config = transformers.PreTrainedConfig(**model["heads"])
+    mixes = model["mixes"] | (model["with_imatrix"] if is_weighted else {})
     matrices, expected = [], {}
     for kind, shape in model["shapes"].items():
-        for layer, letter in enumerate(model["mixes"][mix][kind]):
+        for layer, letter in enumerate(mixes[mix][kind]):
             matrices.append(Matrix([f"{layer}.{alias}" for alias in kind.split(" = ")], shape))
             expected[matrices[-1].names[0]] = RECORDED["letters"][letter]
-    assert choose_formats(mix, matrices, config) == expected
+    assert choose_formats(mix, matrices, config, is_weighted=is_weighted) == expected
+
+
+@pytest.mark.parametrize("mix", ["iq1_s", "q4_k_m"])
+def test_a_mix_keeps_routers_and_the_gates_of_recurrences_in_floats(mix):
+    model = quantize_model(model_of("qwen35moe"), mix)
+    formats = formats_of(model)
+    small = [name for name in formats if re.search(r"in_proj_[ab]\.|\.(gate|shared_expert_gate)\.weight", name)]
+    assert len(small) == 10
+    assert {formats[name] for name in small} == {"f32", None}
+
+
+def test_a_mix_knows_the_layers_of_newer_families():
+    def chosen(*names):
+        return list(choose_formats("iq2_m", [Matrix([f"layers.0.{name}.weight"], (8, 256)) for name in names]).values())
+
+    assert chosen("linear_attn.in_proj_qkv", "self_attn.out_proj", "self_attn.o_proj.linear") == ["iq3_s"] * 3
+    assert chosen("self_attn.q_proj", "conv.out_proj", "linear_attn.in_proj_z") == ["iq2_s"] * 3
+
+
+def test_shared_experts_count_with_their_layer():
+    kinds = {"experts.down_proj": (4, 8, 256), "shared_expert.down_proj.weight": (8, 256)}
+    matrices = [Matrix([f"layers.{n}.mlp.{kind}"], shape) for n in range(8) for kind, shape in kinds.items()]
+    formats = "".join(format[1] for format in choose_formats("q4_k_m", matrices).values())
+    assert formats == "6644446644446666"
+
+
+def test_a_name_of_both_kinds_means_the_format_outside_a_language_model():
+    with pytest.warns(UserWarning, match="without an importance matrix or a calibration text, iq2_s loses"):
+        assert list(formats_of(quantize_model(layers(256), "iq2_s")).values()) == ["iq2_s"]
 
 
 def layers(*columns):

@@ -217,6 +217,7 @@ def quantizing(format):
 def _quantizers(formats):
     writable = [name for name, info in gllm_ext.formats().items() if info.writable and name in LAYOUTS]
     blocks = [name for name in writable if name in formats and name not in FLOAT_FORMATS]
+    blocks = [name for name in blocks if not name.startswith(("iq1", "iq2", "iq3"))]  # The CPU makes these.
     return [quantizing(name) for name in (*blocks, *GROUPED_FORMATS, "mxfp8")]
 
 

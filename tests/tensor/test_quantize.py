@@ -233,7 +233,7 @@ def test_wide_scales_serve_the_range_of_f32(format, power):
         (torch.ones(32), "q4_0", {}, ValueError, "out_features"),
         (torch.ones(2, 32, dtype=torch.int8), "q4_0", {}, TypeError, "int8"),
         (np.ones((2, 32)), "q4_0", {}, TypeError, "ndarray"),
-        (torch.ones(2, 256), "iq2_xs", {}, ValueError, "read but not written"),
+        (torch.ones(2, 256), "awq4", {}, ValueError, "read but not written"),
         (torch.ones(2, 64), "q4_0", {"group_size": 64}, ValueError, "groups of 32"),
         (torch.ones(2, 64), "q4_0", {"importance": torch.ones(2, 32)}, ValueError, r"\[64\], not \[2, 32\]"),
         (torch.ones(2, 64), "q4_0", {"importance": torch.ones(64).half()}, TypeError, "importance must be float32"),

@@ -41,16 +41,21 @@ void refuse_if_bad(int64_t bad, const char* unit, int64_t columns, std::string_v
 }
 
 void quantize(py::handle weight, std::string_view format, int64_t rows, int64_t columns, py::handle importance,
-              py::handle blocks, int threads) {
+              py::handle blocks, int threads, py::handle feedback) {
   const PackedMatrix matrix = describe_matrix(format, rows, columns);
   if (!cpu::can_quantize(matrix.format)) throw py::value_error("there is no quantizer for " + std::string(format));
   const cpu::FloatMatrix source = view_floats(weight, rows, columns, importance);
   check_importance(source.importance, columns);
+  if (!feedback.is_none() && columns > cpu::kMaxFeedback) {
+    throw py::value_error("feedback spans at most " + std::to_string(cpu::kMaxFeedback) + " columns, not " +
+                          std::to_string(columns));
+  }
+  const float* factors = feedback.is_none() ? nullptr : view_f32(feedback, "feedback", columns * columns);
   uint8_t* destination = view_blocks(blocks, matrix);
   threads = check_threads(threads);
   const cpu::Isa* isa = current_isa();
   const py::gil_scoped_release release;
-  refuse_if_bad(cpu::quantize(isa, source, matrix.format, destination, threads), "block", columns, format);
+  refuse_if_bad(cpu::quantize(isa, source, factors, matrix.format, destination, threads), "block", columns, format);
 }
 
 void quantize_groups(py::handle weight, std::string_view format, int64_t rows, int64_t columns, int64_t group_size,
@@ -70,7 +75,12 @@ void quantize_groups(py::handle weight, std::string_view format, int64_t rows, i
 
 void define_cpu_quantizers(py::module_& module) {
   module.def("normalize_importance", normalize_importance);
-  module.def("quantize", quantize);
+  module.attr("MAX_FEEDBACK") = cpu::kMaxFeedback;
+  module.def("quantize", [](py::handle weight, std::string_view format, int64_t rows, int64_t columns,
+                            py::handle importance, py::handle blocks, int threads) {
+    quantize(weight, format, rows, columns, importance, blocks, threads, py::none());
+  });
+  module.def("quantize_with_feedback", quantize);
   module.def("quantize_groups", quantize_groups);
 }
 

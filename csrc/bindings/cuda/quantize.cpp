@@ -24,7 +24,8 @@ void quantize(py::handle weight, std::string_view format, int64_t rows, int64_t 
               py::handle blocks, py::handle first_bad) {
   const Device device = device_of(weight, "weight");
   const PackedMatrix matrix = describe_matrix(format, rows, columns);
-  if (!cpu::is_writable(matrix.format) || kFormats[matrix.format].meaning.code == Code::floating) {
+  const Encoding encoding = kFormats[matrix.format].encoding();
+  if (!cpu::is_writable(matrix.format) || encoding.code == Code::floating || encoding.is_grid()) {
     throw py::value_error("there is no quantizer for " + std::string(format));
   }
   cuda::Quantization call{};

@@ -36,7 +36,8 @@ inline void place(const Words* __restrict values, Words* __restrict words) {
   constexpr int skipped = bits_before(kFormats[Id], Index);
   constexpr auto mask = static_cast<uint32_t>((uint64_t{1} << piece.bits) - 1);
   // The values that fill one word are combined in a register.
-  constexpr int per_word = inner.stride > 0 && inner.size * inner.stride % 32 == 0 ? 32 / inner.stride : 1;
+  constexpr int per_word =
+      inner.stride > 0 && 32 % inner.stride == 0 && inner.size * inner.stride % 32 == 0 ? 32 / inner.stride : 1;
 
   values += piece.first_value;
   for (int k = 0; k < outer.size; ++k) {
@@ -55,7 +56,7 @@ inline void place(const Words* __restrict values, Words* __restrict words) {
 
 // Returns the lanes whose f16 fields are all finite.
 template <FormatId Id>
-Ints pack(Fields& fields, Words* words) {
+Ints pack(Fields& fields, const Codes* signs, Words* words) {
   constexpr Encoding E = kEncoding<Id>;
   Ints fits = ~Ints{};
   const auto narrow = [&fits](Floats x) {
@@ -82,6 +83,7 @@ Ints pack(Fields& fields, Words* words) {
     constexpr Piece piece = kFormats[Id].pieces[Index];
     if constexpr (piece.bits > 0) {
       place<Id, Index>(piece.field == Field::code        ? fields.codes
+                       : piece.field == Field::sign      ? signs
                        : piece.field == Field::sub_scale ? fields.sub_scales
                        : piece.field == Field::sub_min   ? fields.sub_mins
                        : piece.field == Field::scale     ? &scale

@@ -24,7 +24,8 @@ constexpr int64_t kWeightsPerInterruptCheck = 1 << 21;  // This counts one threa
 
 const Quantizers& quantizers_of(const Isa* isa) { return isa != nullptr ? *isa->quantizers : portable::kQuantizers; }
 
-int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8_t* codes, float* scales, int threads) {
+int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, const float* feedback, uint8_t* codes,
+            float* scales, int threads) {
   struct alignas(kCacheLine) Vector {
     float lanes[kMaxLanes];
   };
@@ -34,9 +35,9 @@ int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8
     importance = normalized_importance(weight.importance, weight.columns);
     weight.importance = importance.data();
   }
-  threads = static_cast<int>(
-      std::min<int64_t>(threads_for(weight.rows * weight.columns, threads), ceil_div(weight.rows, kMaxLanes)));
-  const int64_t thread_scratch = 4 * (recipe.block + kMaxLanes);
+  const int64_t work = weight.rows * weight.columns * (feedback != nullptr || recipe.method == Method::grid ? 16 : 1);
+  threads = static_cast<int>(std::min<int64_t>(threads_for(work, threads), ceil_div(weight.rows, kMaxLanes)));
+  const int64_t thread_scratch = 5 * scratch_length(recipe);
   std::vector<Vector> scratch(threads * thread_scratch);
 
   int64_t first_bad = kAllFit;
@@ -46,7 +47,7 @@ int64_t run(Quantizer quantizer, const Recipe& recipe, FloatMatrix weight, uint8
     const int64_t end = std::min(begin + rows_per_check, weight.rows);
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(min : first_bad)
     for (int64_t row = begin; row < end; row += kMaxLanes) {
-      const RowBlock row_block{weight, row, codes, scales, &scratch[omp_get_thread_num() * thread_scratch]};
+      const RowBlock row_block{weight, feedback, row, codes, scales, &scratch[omp_get_thread_num() * thread_scratch]};
       first_bad = std::min(first_bad, quantizer(recipe, row_block));
     }
   }
@@ -79,21 +80,22 @@ std::vector<float> normalized_importance(const float* importance, int64_t column
 
 bool can_quantize(FormatId format) { return is_writable(format); }
 
-int64_t quantize(const Isa* isa, const FloatMatrix& weight, FormatId format, uint8_t* blocks, int threads) {
+int64_t quantize(const Isa* isa, const FloatMatrix& weight, const float* feedback, FormatId format, uint8_t* blocks,
+                 int threads) {
   if (weight.rows == 0 || weight.columns == 0) return -1;
   if (const Meaning& meaning = kFormats[format].meaning; meaning.code == Code::floating) {
     if (meaning.dtype == DType::f32) return convert<DType::f32>(weight, blocks, threads);
     return (meaning.dtype == DType::f16 ? convert<DType::f16> : convert<DType::bf16>)(weight, blocks, threads);
   }
-  return run(quantizers_of(isa).blocks[format], block_recipe(format, weight.importance != nullptr), weight, blocks,
-             nullptr, threads);
+  return run(quantizers_of(isa).blocks[format], block_recipe(format, weight.importance != nullptr), weight, feedback,
+             blocks, nullptr, threads);
 }
 
 int64_t quantize_groups(const Isa* isa, const FloatMatrix& weight, Element element, int64_t group, uint8_t* codes,
                         float* scales, int threads) {
   if (weight.rows == 0 || weight.columns == 0) return -1;
-  return run(quantizers_of(isa).groups, group_recipe(element, std::min(group, weight.columns)), weight, codes, scales,
-             threads);
+  return run(quantizers_of(isa).groups, group_recipe(element, std::min(group, weight.columns)), weight, nullptr, codes,
+             scales, threads);
 }
 
 }  // namespace gllm::cpu

@@ -19,8 +19,9 @@ std::vector<float> normalized_importance(const float* importance, int64_t column
 // represented, because a weight is not finite or is too large. A null `isa` stands for portable code, which writes the
 // same bytes.
 
-// Writes the format's own bytes. A row is a whole number of blocks.
-int64_t quantize(const Isa* isa, const FloatMatrix& weight, FormatId format, uint8_t* blocks, int threads);
+// Writes the format's own bytes. A row is a whole number of blocks. `feedback` may be null; feedback.h describes it.
+int64_t quantize(const Isa* isa, const FloatMatrix& weight, const float* feedback, FormatId format, uint8_t* blocks,
+                 int threads);
 
 // Writes a byte for each weight, and a scale for each `group` weights of a row or what is left of it.
 int64_t quantize_groups(const Isa* isa, const FloatMatrix& weight, Element element, int64_t group, uint8_t* codes,

@@ -10,8 +10,7 @@
 namespace gllm::cpu {
 
 constexpr bool is_writable(FormatId id) {
-  const Encoding encoding = kFormats[id].encoding();
-  return kFormats[id].ggml_type >= 0 && !encoding.is_grid() && encoding.dtype != DType::e4m3;
+  return kFormats[id].ggml_type >= 0 && kFormats[id].meaning.dtype != DType::e4m3;
 }
 
 // No f16 scale can represent a weight at the first limit. The second leaves room for a level to lie beyond the weight
@@ -41,6 +40,7 @@ constexpr Search search_for(Range values) {
 }
 
 constexpr Method method_for(const Encoding& encoding, bool is_weighted) {
+  if (encoding.is_grid()) return Method::grid;
   if (encoding.code == Code::twos_complement)
     return encoding.dtype == DType::f32 ? Method::int8_with_sums : Method::int8;
   if (encoding.codebook == Codebook::plus_minus) return Method::signs;

@@ -8,9 +8,19 @@ from torch import Tensor
 from gllm_ext import _native
 from gllm_ext._core.options import DTYPE_OF_FORMAT, check_dtype
 
+# Their search holds 160 errors for each row, which would not fit in a thread's registers, so the CPU makes them.
+_GRID_FORMATS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+
 
 def quantize(kernels: Any, weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
     check_dtype(weight.dtype, "weight")
+    if format in _GRID_FORMATS:
+        on_host = torch.empty_like(blocks, device="cpu")
+        _native.quantize(
+            weight.cpu(), format, len(weight), weight.shape[1], importance, on_host, torch.get_num_threads()
+        )
+        blocks.copy_(on_host)
+        return
     importance, first_bad = _normalized(importance, weight.device), _none_bad(weight)
     if format not in DTYPE_OF_FORMAT:
         kernels.quantize(weight, format, *weight.shape, importance, blocks, first_bad)

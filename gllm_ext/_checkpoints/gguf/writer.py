@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,28 @@ def signature_of(header: bytes, signature: str) -> str:
 
 
 def write_gguf(path: Path, architecture: str, entries: Entries, tensors: Sequence[OutgoingTensor]) -> None:
+    writer = _write_header(path, architecture, entries, tensors)
+    # The writer would pass the data to numpy, whose errors do not say that the disk is full.
+    with path.open("r+b") as file:
+        writer.write_padding(file, file.seek(0, os.SEEK_END))
+        file.seek(0)
+        header = file.read()
+        file.seek(0)
+        file.write(header.replace(_UNSIGNED.encode(), signature_of(header, _UNSIGNED).encode()))
+        for tensor in tensors:
+            file.write(tensor.blocks().contiguous().numpy().data)
+            writer.write_padding(file, tensor.nbytes)
+
+
+def gguf_size(architecture: str, entries: Entries, tensors: Sequence[OutgoingTensor]) -> int:
+    """Returns the size of the file that `write_gguf` would write. No tensor is made."""
+    with tempfile.TemporaryDirectory() as folder:
+        writer = _write_header(header := Path(folder) / "header", architecture, entries, tensors)
+        sizes = header.stat().st_size, *(tensor.nbytes for tensor in tensors)
+    return sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes)
+
+
+def _write_header(path: Path, architecture: str, entries: Entries, tensors: Sequence[OutgoingTensor]) -> GGUFWriter:
     writer = GGUFWriter(path, architecture)
     for key, entry in (entries | typed({SIGNATURE_KEY: _UNSIGNED})).items():
         item_type = None if entry.item_type is None else GGUFValueType(entry.item_type)
@@ -60,17 +83,7 @@ def write_gguf(path: Path, architecture: str, entries: Entries, tensors: Sequenc
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-
-    # The writer would pass the data to numpy, whose errors do not say that the disk is full.
-    with path.open("r+b") as file:
-        writer.write_padding(file, file.seek(0, os.SEEK_END))
-        file.seek(0)
-        header = file.read()
-        file.seek(0)
-        file.write(header.replace(_UNSIGNED.encode(), signature_of(header, _UNSIGNED).encode()))
-        for tensor in tensors:
-            file.write(tensor.blocks().contiguous().numpy().data)
-            writer.write_padding(file, tensor.nbytes)
+    return writer
 
 
 def typed(values: Mapping[str, Any]) -> Entries:

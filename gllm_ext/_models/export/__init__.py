@@ -1,6 +1,9 @@
 """Writes models: one that is in memory, or a checkpoint that is quantized on its way through."""
 
 import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +17,29 @@ from gllm_ext._models.export.to_gguf import save_gguf
 from gllm_ext._models.export.to_safetensors import save_safetensors
 from gllm_ext._models.overwrite import check_gguf
 
-__all__ = ["contents_of_checkpoint", "contents_of_model", "write_model"]
+__all__ = ["Contents", "check_writable", "contents_of_checkpoint", "contents_of_model", "write_model"]
+
+
+class _ReadyError(Exception):
+    """Writing has passed its checks, and wants the first matrix."""
+
+
+def check_writable(contents: Callable[[], Contents], path: Path, overwrite: bool) -> None:
+    """Raises what `write_model` would before its first matrix, and leaves `path` as it is."""
+
+    def stop() -> Tensor:
+        raise _ReadyError
+
+    with warnings.catch_warnings(), suppress(_ReadyError):
+        warnings.simplefilter("ignore")  # Writing gives them.
+        whole = contents()
+        weights = {
+            name: replace(weight, read=stop, unquantized=weight.unquantized and stop)
+            if len(weight.shape) > 1
+            else weight
+            for name, weight in whole.weights.items()
+        }
+        write_model(replace(whole, weights=weights), path, progress=False, overwrite=overwrite)
 
 
 def write_model(contents: Contents, path: Path, *, progress: bool, overwrite: bool) -> None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +15,14 @@ from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, TORCH_TYPES, Stored
 from gllm_ext._core.errors import FormatError
 from gllm_ext._core.options import FORMAT_OF_DTYPE
+from gllm_ext._formats.info import format_info
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.config import set_tying
 from gllm_ext._models.hf.config import GllmConfig
 from gllm_ext._models.load_weights import as_matrix, formats_to_pack, keep_experts_apart, match_tensors
 from gllm_ext._models.meta_model import empty_model, named_state
 from gllm_ext._models.optional_modules import drop_absent_modules
-from gllm_ext._models.packing import read_packed
+from gllm_ext._models.packing import Quantizers, Recipe, read_packed
 from gllm_ext._models.source_info import SourceInfo, read_source_info, source_info_of
 from gllm_ext._models.split_projection import split_projections
 from gllm_ext._models.tokenizer.stop_tokens import generation_config_to_save
@@ -38,10 +40,18 @@ class Weight:
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # The result is on the CPU. It is finite, unless it is a buffer.
     unquantized: Callable[[], Tensor] | None = None  # If `read` quantizes, this returns the floats that it starts from.
+    # This quantizes those floats, when a file wants their columns in the order that its last argument gives.
+    quantize: Callable[[str, Tensor, str, Tensor], QuantizedTensor] | None = None
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        if self.format in TORCH_DTYPES:
+            return self.count * TORCH_DTYPES[self.format].itemsize
+        return math.ceil(self.count * format_info(self.format).bits_per_weight / 8)
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ def contents_of_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     return Contents(config, generation_config_to_save(model), weights, source_info, quantization, tokenizer)
 
 
-def contents_of_checkpoint(checkpoint: Checkpoint, recipe: str) -> Contents:
+def contents_of_checkpoint(checkpoint: Checkpoint, recipe: Recipe, quantizers: Quantizers) -> Contents:
     model = empty_model(checkpoint.config, checkpoint.path, _CPU, torch.float32)
     stored = match_tensors(model, checkpoint)
     formats, buffers = formats_to_pack(model, stored, recipe), dict(model.named_buffers())
@@ -113,18 +123,24 @@ def contents_of_checkpoint(checkpoint: Checkpoint, recipe: str) -> Contents:
             formats.get(name, _kept_format(tensor)),
             tensor.shape,
             partial(
-                _read, partial(read_packed, checkpoint, name, tensor, formats.get(name), check=name not in buffers)
+                _read,
+                checkpoint,
+                name,
+                tensor,
+                formats.get(name),
+                check=name not in buffers,
+                quantize=partial(quantizers.quantize, name),
             ),
         )
         for name, tensor in stored.items()
     }
     for name, format in formats.items():
-        if stored[name].type in TORCH_DTYPES and format not in TORCH_DTYPES:
-            floats = partial(_read, partial(read_packed, checkpoint, name, stored[name], None, check=True))
-            weights[name] = replace(weights[name], unquantized=floats)
+        if format != stored[name].type and format not in TORCH_DTYPES:
+            floats = partial(_read, checkpoint, name, stored[name], None, check=True)
+            weights[name] = replace(weights[name], unquantized=floats, quantize=partial(quantizers.quantize, name))
     model.config.architectures = [type(model).__name__]
     return Contents(
-        model.config, checkpoint.generation_config, weights, read_source_info(checkpoint), GllmConfig(recipe)
+        model.config, checkpoint.generation_config, weights, read_source_info(checkpoint), GllmConfig(recipe.name)
     )
 
 
@@ -136,8 +152,9 @@ def _kept_format(tensor: Stored) -> str:
     return "f32" if is_widened or tensor.type == "f64" else tensor.type
 
 
-def _read(read: Callable[..., Tensor]) -> Tensor:
-    value = read(Staging())  # A Staging of its own frees its buffer when the tensor is done.
+def _read(checkpoint: Checkpoint, name: str, stored: Stored, format: str | None, **options: Any) -> Tensor:
+    # A Staging of its own frees its buffer when the tensor is done.
+    value = read_packed(checkpoint, name, stored, format, Staging(), **options)
     return value if value.dtype in FORMAT_OF_DTYPE or not value.dtype.is_floating_point else value.float()
 
 

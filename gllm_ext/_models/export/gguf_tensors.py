@@ -124,7 +124,11 @@ def _pieces(parameter: str, rule: Rule, weight: Weight, format: str) -> dict[str
     for piece, part in zip(rule.pieces, parts, strict=True):
         part = (part.transpose(-2, -1) if piece.transposed else part).contiguous()
         if not is_packed and format not in DTYPE_OF_FORMAT:
-            part = quantize_named(parameter, part, format).to_blocks()
+            if weight.quantize is None or piece.transposed:
+                part = quantize_named(parameter, part, format).to_blocks()
+            else:
+                packed = weight.quantize(parameter, part.flatten(0, -2), format, rule.column_order(part.shape[-1]))
+                part = packed.to_blocks().view(*part.shape[:-1], -1)
         result[piece.name] = part.flatten().view(torch.uint8).view(*part.shape[:-1], -1)
     return result
 

@@ -19,7 +19,7 @@ from gllm_ext._formats.info import format_info
 from gllm_ext._models.export.contents import Contents
 from gllm_ext._models.export.gguf_tensors import outgoing_tensors
 from gllm_ext._models.export.gguf_tokenizer import with_tokenizer
-from gllm_ext._models.gguf.architectures import EMBEDDING, FAMILIES, LANGUAGE_MODEL, OUTPUT
+from gllm_ext._models.gguf.architectures import EMBEDDING, FAMILIES, LANGUAGE_MODEL, OUTPUT, family_of
 from gllm_ext._models.gguf.family import Family, ModelToSave, warn
 from gllm_ext._models.gguf.keys import is_descriptive
 from gllm_ext._models.gguf.layout import Rule
@@ -29,10 +29,24 @@ from gllm_ext._nn.mixes import MIXES, Matrix, choose_formats
 _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
-_FILE_TYPE_NAMES = {"q2_k_m": "q2_k", "q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
+_FILE_TYPE_NAMES = {
+    "q2_k_m": "q2_k",
+    "q3_k": "q3_k_s",
+    "q4_k": "q4_k_s",
+    "q5_k": "q5_k_s",
+    "iq4_xs_m": "iq4_xs",
+    "iq4_nl_m": "iq4_nl",
+}
 
 
 def save_gguf(contents: Contents, path: Path) -> None:
+    file = gguf_file_of(contents)
+    with replacing_file(path) as temporary:
+        write_gguf(temporary, *file)
+
+
+def gguf_file_of(contents: Contents) -> tuple[str, Entries, list[OutgoingTensor]]:
+    """Returns the file's architecture, its metadata and its tensors, which are made only when they are written."""
     family = _family(contents)
     contents, name = _language_model(contents), family.architecture
     config, weights = contents.config, contents.weights
@@ -59,15 +73,12 @@ def save_gguf(contents: Contents, path: Path) -> None:
     output = next(weights[key] for key in (OUTPUT, *weights) if key in weights and _has_tokens(rules[key]))
     entries = with_tokenizer(entries, replace(contents, weights={EMBEDDING: output}))
     entries = _with_file_type(_with_name(entries, contents.source_info.name), contents, rules)
-    with replacing_file(path) as temporary:
-        write_gguf(temporary, name, entries, tensors)
+    return name, entries, tensors
 
 
 def _family(contents: Contents) -> Family:
-    config = contents.config.get_text_config()
-    for family in FAMILIES.values():
-        if config.model_type in family.model_types and family.suits(config):
-            return family
+    if (family := family_of(contents.config)) is not None:
+        return family
     known = sorted({model_type for family in FAMILIES.values() for model_type in family.model_types})
     raise ValueError(
         f"architecture {contents.config.model_type!r} cannot be saved as GGUF, so save to a folder instead; "
@@ -138,5 +149,11 @@ def _recipe(contents: Contents, rules: Mapping[str, Rule]) -> str:
     counts = Counter[str]()
     for weight in weights.values():
         counts[weight.format] += weight.count
-    mixes = (mix for mix in MIXES if len(counts) > 1 and choose_formats(mix, matrices, contents.config) == formats)
+    # Where rows fit none of its blocks, an I-quant's mix gives what IQ4_NL's does, which is then the truer name.
+    mixes = (
+        mix
+        for mix in sorted(MIXES, key=lambda mix: mix.startswith(("iq1", "iq2", "iq3")))
+        for is_weighted in (False, True)
+        if len(counts) > 1 and choose_formats(mix, matrices, contents.config, is_weighted=is_weighted) == formats
+    )
     return next(mixes, counts.most_common(1)[0][0])

@@ -1,5 +1,7 @@
 """Lists the families of models whose GGUF files are read and written."""
 
+from typing import Any
+
 from gllm_ext._models.gguf.families import (
     bert,
     deepseek,
@@ -32,3 +34,10 @@ _MODULES = (
 )
 # The keys are values of `general.architecture`.
 FAMILIES: dict[str, Family] = {family.architecture: family for module in _MODULES for family in module.FAMILIES}
+
+
+def family_of(config: Any) -> Family | None:
+    """Returns the family that a transformers config's language model is written as."""
+    config = config.get_text_config()
+    suitable = (each for each in FAMILIES.values() if config.model_type in each.model_types and each.suits(config))
+    return next(suitable, None)

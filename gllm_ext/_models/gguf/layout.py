@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from gllm_ext._models.gguf.transforms import AddOne, Interleave, Reshape, Transform
+from gllm_ext._models.gguf.transforms import AddOne, Interleave, InterleaveColumns, Reshape, Transform
 
 
 class Piece(NamedTuple):
@@ -50,6 +51,11 @@ class Rule:
         for transform in reversed(self.transforms):
             rows = transform.undo(rows)
         return rows
+
+    def column_order(self, columns: int) -> Tensor:
+        """Returns which of the parameter's columns each of the file's is."""
+        move = self.transforms[0] if self.transforms else None
+        return move.order(columns) if isinstance(move, InterleaveColumns) else torch.arange(columns, device="cpu")
 
     def as_older(self) -> "Rule":
         return Rule((Piece(str(self.older)),))

@@ -1,5 +1,6 @@
 """Quantizes a model that is already in memory, and keeps transformers' methods working on it."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 
 from gllm_ext._models.hf.patches import patch_models
+from gllm_ext._models.importance import Importance, as_importance, importance_by_weight
 from gllm_ext._nn.convert import check_recipe, pack_layers
 
 AnyModule = TypeVar("AnyModule", bound=Module)
@@ -19,6 +21,8 @@ def quantize_model(
     skip: Iterable[str] = (),
     precision: str = "auto",
     max_error: float | None = None,
+    importance: Importance | str | os.PathLike[str] | None = None,
+    requantize: bool = False,
 ) -> AnyModule:
     """Packs the weights of a module's Linear, Conv1D, Embedding and expert layers in place, and returns the module.
 
@@ -28,10 +32,13 @@ def quantize_model(
     `skip` names modules to leave alone, with all that is inside them: a full name, its last parts ("lm_head",
     "mlp.down_proj"), or a pattern with `*`. Tied weights stay tied, so skipping one of their layers skips all. Layers
     whose rows do not divide into blocks get smaller blocks or stay as they are, with a warning. Layers that are
-    quantized already stay too. After an error the module is unchanged.
+    quantized already stay too, unless `requantize` is set. After an error the module is unchanged.
+
+    `importance` is what `calibrate` returns, or the path of an importance matrix. It tells which errors matter.
     """
     recipe = check_recipe(format, max_error)
-    skipped, messages = pack_layers(module, recipe, skip, precision, max_error)
+    columns = None if importance is None else importance_by_weight(as_importance(importance), module)
+    skipped, messages = pack_layers(module, recipe, skip, precision, max_error, columns, requantize)
     prepare_for_packed_weights(module, recipe, skip=skipped, precision=precision, max_error=max_error)
     for message in messages:
         warnings.warn(message, stacklevel=2)

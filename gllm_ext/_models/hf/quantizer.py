@@ -28,7 +28,7 @@ from gllm_ext._models.runtime.f16_overflow import check_f16_range
 from gllm_ext._models.runtime.rotary_lock import lock_changing_frequencies
 from gllm_ext._nn.convert import pack_layers
 from gllm_ext._nn.experts import BIAS
-from gllm_ext._nn.mixes import describe_misfits
+from gllm_ext._nn.mixes import describe_outcomes
 
 __all__ = ["GllmConfig", "GllmQuantizer"]
 
@@ -108,7 +108,7 @@ class GllmQuantizer(HfQuantizer):
             load.finish(config.precision)
         if config.format is not None and (load is None or formats is not None):
             skipped, messages = pack_layers(model, config.format, config.skip, config.precision, config.max_error)
-            messages += describe_misfits(config.format, formats) if formats else []
+            messages += describe_outcomes(config.format, formats, is_weighted=False) if formats else []
         options: dict[str, Any] = {"skip": skipped, "precision": config.precision, "max_error": config.max_error}
         patch_models(model, lambda: GllmQuantizer(GllmConfig(config.format, **options)))
         for message in messages:

@@ -1,6 +1,7 @@
 """Plans the shards of an empty model, reads this rank's, and connects the filled model to the other ranks."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +22,7 @@ from gllm_ext._models.parallel.partition import column_unit, partition_heads, pa
 from gllm_ext._models.parallel.tp_group import TPGroup
 from gllm_ext._nn.layers import Experts
 from gllm_ext._tensor.tensor import QuantizedTensor
+from gllm_ext._tensor.weights import quantize_named
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens", "lm_head"
 # Their quantizers look at a whole matrix, to choose its global scale or the type of its scales.
@@ -50,18 +52,33 @@ class Sharding:
         self._styles[_OUTPUT] = ParallelStyle(self._tp_group, None, _sizes(tokens))
 
     def read(
-        self, checkpoint: Checkpoint, name: str, stored: Stored, format: str | None, staging: Staging, *, check: bool
+        self,
+        checkpoint: Checkpoint,
+        name: str,
+        stored: Stored,
+        format: str | None,
+        staging: Staging,
+        *,
+        check: bool,
+        importance: Tensor | None,
     ) -> Tensor:
         """Returns this rank's shard of what `read_packed` gives."""
+
+        def read(tensor: Stored, columns: Tensor | None) -> Tensor:
+            quantize = partial(quantize_named, importance=columns)
+            return read_packed(checkpoint, name, tensor, format, staging, check=check, quantize=quantize)
+
         if (spec := self._specs.get(name)) is None:
-            return read_packed(checkpoint, name, stored, format, staging, check=check)
+            return read(stored, importance)
         if format in _QUANTIZED_WHOLE and format != stored.type:
-            whole: Any = read_packed(checkpoint, name, stored, format, staging, check=check)
+            whole: Any = read(stored, importance)
             parts: Any = shard_parts(format, stored.shape, whole.to_parts(), spec)
             return QuantizedTensor.from_parts(format, spec.shape_of(stored.shape), **parts)
         shard = shard_of(stored, spec)
+        if importance is not None and spec.axis == COLUMNS:
+            importance = torch.cat([importance[..., span.start : span.stop] for span in spec.ranges], -1)
         try:
-            return read_packed(checkpoint, name, shard, format, staging, check=check)
+            return read(shard, importance)
         except ValueError as error:
             kind = "columns" if spec.axis == COLUMNS else "rows"
             spans = " and ".join(f"{span.start} to {span.stop - 1}" for span in spec.ranges)

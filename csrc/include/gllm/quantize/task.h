@@ -33,6 +33,7 @@ enum class Method : uint8_t {
   sub_scales,
   sub_scales_and_mins,
   minifloat_scales,
+  grid,  // Only the CPU has it.
 };
 
 constexpr bool is_one_pass(Method method) { return method < Method::signs; }
@@ -75,15 +76,21 @@ constexpr int bits_before(const Format& format, int index) {
 }
 
 inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxFeedback = 256;  // Feedback spans at most this many columns, and no block is longer.
 inline constexpr int64_t kAllFit = INT64_MAX;
+
+[[gnu::always_inline]] constexpr int64_t scratch_length(const Recipe& recipe) {
+  return (recipe.block > kMaxFeedback ? recipe.block : kMaxFeedback) + kMaxLanes;
+}
 
 // A RowBlock is up to kMaxLanes rows of a matrix.
 struct RowBlock {
-  FloatMatrix weight;  // Its importance is positive, and at most 1.
+  FloatMatrix weight;     // Its importance is positive, and at most 1.
+  const float* feedback;  // It is null, or [columns, columns]; see cpu/quantize/feedback.h.
   int64_t first_row;
   uint8_t* codes;  // These are the whole matrix's blocks, or its codes if there is no block format.
   float* scales;   // Only codes without a block format have these.
-  void* scratch;   // It holds four arrays of block + kMaxLanes vectors.
+  void* scratch;   // It holds five arrays of scratch_length vectors.
 };
 
 // Returns the index in the matrix of the first block that does not fit, or kAllFit.
