@@ -52,6 +52,7 @@ add_library(gllm_portable STATIC
   csrc/cpu/matmul/linear.cpp
   csrc/cpu/matmul/lut.cpp
   csrc/cpu/quantize/quantize.cpp
+  csrc/cpu/quantize/rescale.cpp
   csrc/cpu/reference/attention.cpp
   csrc/cpu/reference/reference.cpp
   csrc/cpu/reference/ops.cpp

@@ -28,6 +28,7 @@ def quantize_with_feedback(
     feedback: Tensor,
     /,
 ) -> None: ...
+def rescale_blocks(blocks: Tensor, format: str, factor: float, /) -> None: ...
 def quantize_groups(
     weight: Tensor,
     format: str,

@@ -11,6 +11,7 @@ from gllm_ext._checkpoints.atomic import scratch_folder
 from gllm_ext._checkpoints.gguf.reader import is_gguf_name
 from gllm_ext._models.calibration.budget import Budget, Choice
 from gllm_ext._models.calibration.checkpoints import feedback_quantizers, measure_divergences
+from gllm_ext._models.calibration.tuning import MIN_STEPS, tuner
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.export import check_writable, contents_of_checkpoint, write_model
 from gllm_ext._models.importance import Importance, importance_by_weight
@@ -18,6 +19,10 @@ from gllm_ext._models.load_weights import empty_model, match_tensors
 from gllm_ext._models.packing import Quantizers, Recipe
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT_TOKENS = 4, 4096
+
+
+def _leave(path: Path) -> None:
+    """Leaves a saved model as it was written."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,9 @@ class Job:
             lambda: contents_of_checkpoint(self.checkpoint, recipe, Quantizers({})), self.path, self.overwrite
         )
         with scratch_folder(self.path) as folder:
-            return self._write(recipe, feedback_quantizers(self.checkpoint, chunks, self.device, folder))
+            fitted, held_out = split_chunks(chunks)
+            quantizers = feedback_quantizers(self.checkpoint, fitted, self.device, folder)
+            return self._write(recipe, quantizers, self._tuner(held_out, folder))
 
     def to_size(
         self, bits: float, text: Callable[[], Tensor], report: Callable[[Mapping[str, Choice]], None]
@@ -54,7 +61,11 @@ class Job:
                 quantizers = feedback_quantizers(self.checkpoint, fitted, self.device, folder)
             divergences = measure_divergences(self.checkpoint, held_out, quantizers, budget, self.device, folder)
             report(choices := budget.choose(divergences))
-            return self._write(Recipe(formats={name: choice.format for name, choice in choices.items()}), quantizers)
+            recipe = Recipe(formats={name: choice.format for name, choice in choices.items()})
+            return self._write(recipe, quantizers, self._tuner(held_out, folder))
+
+    def _tuner(self, chunks: Tensor, folder: Path) -> Callable[[Path], None]:
+        return tuner(self.checkpoint, chunks, self.device, folder) if len(chunks) >= MIN_STEPS else _leave
 
     def _plain_quantizers(self) -> Quantizers:
         if self.importance is None:
@@ -63,14 +74,14 @@ class Job:
         match_tensors(model, self.checkpoint)
         return Quantizers(importance_by_weight(self.importance, model))
 
-    def _write(self, recipe: Recipe, quantizers: Quantizers) -> list[str]:
+    def _write(self, recipe: Recipe, quantizers: Quantizers, finish: Callable[[Path], None] = _leave) -> list[str]:
         contents = contents_of_checkpoint(self.checkpoint, recipe, quantizers)
-        write_model(contents, self.path, progress=True, overwrite=self.overwrite)
+        write_model(contents, self.path, progress=True, overwrite=self.overwrite, finish=finish)
         return [weight.format for weight in contents.weights.values() if len(weight.shape) > 1]
 
 
 def split_chunks(chunks: Tensor) -> tuple[Tensor, Tensor]:
-    """Sets aside evenly spaced chunks to judge the formats on. Feedback would look too good on its own text."""
+    """Sets aside evenly spaced chunks to compare formats and to tune on. Feedback looks too good on its own text."""
     count = max(min(len(chunks) // _HELD_OUT_SHARE, _MAX_HELD_OUT_TOKENS // chunks.shape[1]), 1)
     is_held_out = torch.zeros(len(chunks), dtype=torch.bool)
     is_held_out[(2 * torch.arange(count) + 1) * len(chunks) // (2 * count)] = True

@@ -20,9 +20,9 @@ class StreamedModel:
     A backward pass runs each layer again, so that neither its matrices nor its activations have to be kept.
     """
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._loader = loader = WeightLoader(checkpoint, Recipe(), device, default_dtype(device), "exact")
-        self.model, self.layers = loader.model, 0
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str = "exact") -> None:
+        self._loader = loader = WeightLoader(checkpoint, Recipe(), device, default_dtype(device), precision)
+        self.model, self.stored, self.layers = loader.model, loader.stored, 0
         self.on_layer: Callable[[], object] = lambda: None  # It is called after each run of a layer.
         resident = dict.fromkeys(loader.stored)
         for prefix, layer in _layers(self.model, ""):
@@ -35,6 +35,7 @@ class StreamedModel:
                 resident = {name: None for name in resident if name not in names}
                 layer.forward = partial(self._forward, partial(self._run, names, layer.forward))
                 self.layers += 1
+        self.streamed = {name: tensor for name, tensor in loader.stored.items() if name not in resident}
         for name in resident:
             loader.load(name)
         use_recurrent_kernels(self.model)

@@ -19,8 +19,8 @@ _SLAB_WEIGHTS = 1 << 24
 
 def takes_feedback(format: str) -> bool:
     """nvfp4 needs a scale for the whole matrix first."""
-    info = format_info(format)
-    return format in LAYOUTS and info.ggml_type is not None and info.block_size > 1 and format != "nvfp4"
+    info = LAYOUTS.get(format)
+    return info is not None and info.ggml_type is not None and info.block_size > 1 and format != "nvfp4"
 
 
 class Feedback:

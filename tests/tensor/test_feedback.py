@@ -81,6 +81,17 @@ def test_experts_scale_the_shared_moments_to_their_own_importance(monkeypatch):
         assert next(errors) == pytest.approx(next(errors), rel=0.1)
 
 
+@pytest.mark.parametrize("format", [*SEARCHED.split(), "q8_0"])
+def test_rescaling_multiplies_the_weights(format):
+    blocks, kind = gllm_ext.quantize(torch.randn(3, 512), format).to_blocks(), gguf.GGMLQuantizationType[format.upper()]
+    before = torch.from_numpy(gguf.dequantize(blocks.numpy(), kind))
+    _native.rescale_blocks(blocks, format, 1e30)  # The scales would overflow, and so stay.
+    _native.rescale_blocks(blocks, format, 1.03)
+    assert (torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)) - 1.03 * before).norm() < 2e-3 * before.norm()
+    with pytest.raises(ValueError, match="mxfp4 cannot be rescaled"):
+        _native.rescale_blocks(blocks, "mxfp4", 1.03)
+
+
 def test_the_binding_checks_the_feedback():
     blocks = torch.empty(1, 18 * 9, dtype=torch.uint8)
     with pytest.raises(ValueError, match="at most 256 columns"):

@@ -8,6 +8,7 @@
 #include "bindings/common/quantize_arguments.h"
 #include "bindings/cpu/calls.h"
 #include "cpu/quantize/quantize.h"
+#include "cpu/quantize/rescale.h"
 
 namespace py = pybind11;
 
@@ -71,6 +72,18 @@ void quantize_groups(py::handle weight, std::string_view format, int64_t rows, i
                 format);
 }
 
+void rescale_blocks(py::handle blocks, std::string_view format, float factor) {
+  const FormatId id = find_format(format);
+  const Encoding encoding = kFormats[id].encoding();
+  if (encoding.dtype != DType::f16 || !encoding.has(Field::scale) || encoding.has(Field::spare)) {
+    throw py::value_error(std::string(format) + " cannot be rescaled");
+  }
+  const Tensor view(blocks, "blocks");
+  const int64_t count = view.size() / kFormats[id].block_bytes;
+  view.expect_type(kUint8, "uint8").expect_size(count * kFormats[id].block_bytes);
+  cpu::rescale_blocks(view.data<uint8_t>(), id, count, factor);
+}
+
 }  // namespace
 
 void define_cpu_quantizers(py::module_& module) {
@@ -81,6 +94,7 @@ void define_cpu_quantizers(py::module_& module) {
     quantize(weight, format, rows, columns, importance, blocks, threads, py::none());
   });
   module.def("quantize_with_feedback", quantize);
+  module.def("rescale_blocks", rescale_blocks);
   module.def("quantize_groups", quantize_groups);
 }
 

@@ -42,7 +42,10 @@ def check_writable(contents: Callable[[], Contents], path: Path, overwrite: bool
         write_model(replace(whole, weights=weights), path, progress=False, overwrite=overwrite)
 
 
-def write_model(contents: Contents, path: Path, *, progress: bool, overwrite: bool) -> None:
+def write_model(
+    contents: Contents, path: Path, *, progress: bool, overwrite: bool, finish: Callable[[Path], None] = lambda _: None
+) -> None:
+    """`finish` may change the complete file or folder, before that takes the place of `path`."""
     is_gguf = is_gguf_name(path.name)
     if ".." in path.parts:  # Behind a folder that does not exist yet, the checks would not see what is there.
         path = Path(os.path.realpath(path))
@@ -58,8 +61,12 @@ def write_model(contents: Contents, path: Path, *, progress: bool, overwrite: bo
             bar.update(weight.count)
             return value
 
+        def close_and_finish(temporary: Path) -> None:
+            bar.close()
+            finish(temporary)
+
         weights = {name: replace(weight, read=partial(read, weight)) for name, weight in contents.weights.items()}
         if is_gguf:
-            save_gguf(replace(contents, weights=weights), path)
+            save_gguf(replace(contents, weights=weights), path, close_and_finish)
         else:
-            save_safetensors(replace(contents, weights=weights), path, overwrite=overwrite)
+            save_safetensors(replace(contents, weights=weights), path, close_and_finish, overwrite=overwrite)

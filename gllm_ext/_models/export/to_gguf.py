@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,10 +39,11 @@ _FILE_TYPE_NAMES = {
 }
 
 
-def save_gguf(contents: Contents, path: Path) -> None:
+def save_gguf(contents: Contents, path: Path, finish: Callable[[Path], None]) -> None:
     file = gguf_file_of(contents)
     with replacing_file(path) as temporary:
         write_gguf(temporary, *file)
+        finish(temporary)
 
 
 def gguf_file_of(contents: Contents) -> tuple[str, Entries, list[OutgoingTensor]]:

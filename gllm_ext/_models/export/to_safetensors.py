@@ -1,7 +1,7 @@
 """Writes a folder with a model's config, its tokenizer, and its weights in the layout of `safetensors.packed`."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from gllm_ext._models.overwrite import WEIGHTS_FILE, check_folder, record_of
 from gllm_ext._models.sources import TEMPLATES_FOLDER, TOKENIZER_FILES
 
 
-def save_safetensors(contents: Contents, folder: Path, *, overwrite: bool) -> None:
+def save_safetensors(contents: Contents, folder: Path, finish: Callable[[Path], None], *, overwrite: bool) -> None:
     config = copy.deepcopy(contents.config)
     vars(config).pop("quantization_config", None)  # It would describe the source's layout.
     if any(needs_method(name, weight.format) for name, weight in contents.weights.items()):
@@ -37,6 +37,7 @@ def save_safetensors(contents: Contents, folder: Path, *, overwrite: bool) -> No
             check_folder(folder, replaced, temporary, contents.source_info.identities)
         weights = {name: weight.read for name, weight in contents.weights.items()}
         write_packed(temporary, weights, record_of(temporary, folder, replaced))
+        finish(temporary)
 
 
 def _superseded(folder: Path, written: Collection[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The parts of `quantize --bits`: streaming, second moments, sensitivity and the choice of formats."""
+"""The parts of `quantize --bits`: streaming, second moments, sensitivity, the choice of formats and tuning."""
 
 import itertools
 import random
@@ -12,6 +12,7 @@ from gllm_ext._models.calibration.budget import Budget
 from gllm_ext._models.calibration.checkpoints import measure_divergences
 from gllm_ext._models.calibration.hooks import observing
 from gllm_ext._models.calibration.moments import Moments
+from gllm_ext._models.calibration.tuning import tuner
 from gllm_ext._models.load import open_checkpoint
 from gllm_ext._models.packing import Quantizers
 from gllm_ext._models.quantize_checkpoint import Job, split_chunks
@@ -83,6 +84,18 @@ def test_the_estimated_divergence_is_the_real_one(tmp_path):
             weights[name].copy_(weight)
 
 
+@pytest.mark.parametrize("saved_as", ["m.gguf", "folder"])
+def test_tuning_undoes_a_matrix_that_is_too_large(saved_as, tmp_path):
+    source = open_checkpoint(saved(model := model_of("olmo2"), tmp_path / "floats.gguf"), None)
+    gate = (worse := model_of("olmo2")).model.layers[0].mlp.gate_proj.weight.mul_(1.1).clone()
+    path = saved(gllm_ext.quantize_model(worse, "q8_0"), tmp_path / saved_as)
+    before = divergence(gllm_ext.load_model(path, precision="exact"), model, ids := chunks_of(4, 32))
+    tuner(source, chunks_of(64, 16), CPU, tmp_path)(path)
+    tuned = gllm_ext.load_model(path, precision="exact")
+    assert tuned.model.layers[0].mlp.gate_proj.weight.dequantize().norm() < 0.997 * gate.norm()
+    assert divergence(tuned, model, ids) < 0.97 * before
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_allocation_is_within_one_change_of_the_best(seed):
     draw = random.Random(seed).uniform
@@ -117,7 +130,7 @@ def test_every_family_fits_its_budget(name, tmp_path):
     plain, size = divergence(gllm_ext.load_model(path), model, ids := chunks_of(4, 32)), path.stat().st_size
     weights = sum(tensor.numel() for tensor in gllm_ext.load_gguf(path).tensors.values())
 
-    job.to_size(bits := 8 * size / weights + 2, lambda: chunks_of(8, 32), reports.append)
+    job.to_size(bits := 8 * size / weights + 2, lambda: chunks_of(32, 16), reports.append)
     assert 0.97 * bits < 8 * path.stat().st_size / weights <= bits
     assert divergence(gllm_ext.load_model(path), model, ids) < plain
     assert sum(choice.divergence is not None for choice in reports[0].values()) > 0.6 * len(reports[0])
