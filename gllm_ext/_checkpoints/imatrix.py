@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gllm_ext._checkpoints import limits
 from gllm_ext._checkpoints.gguf.reader import index_gguf
-from gllm_ext._checkpoints.gguf.writer import OutgoingTensor, typed, write_gguf
 from gllm_ext._core.errors import FormatError
 from gllm_ext._formats.info import format_info
 
@@ -48,6 +47,9 @@ def read_imatrix(path: Path) -> Imatrix:
 
 
 def write_imatrix(path: Path, imatrix: Imatrix) -> None:
+    # The writer imports the gguf package, which `import gllm_ext` should not wait for.
+    from gllm_ext._checkpoints.gguf.writer import OutgoingTensor, typed, write_gguf
+
     tensors = [
         OutgoingTensor(name + suffix, format_info("f32"), values.shape, partial(values.contiguous().view, torch.uint8))
         for name, entry in sorted(imatrix.entries.items())

@@ -1,4 +1,4 @@
-"""Defines `Importance`, and matches its entries with a model's weights. Importing it does not import transformers."""
+"""Defines `Importance`, and matches its entries with a model's weights. It imports transformers and gguf on use."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from torch.nn import Module
 from gllm_ext._checkpoints.atomic import replacing_file
 from gllm_ext._checkpoints.imatrix import Entry, Imatrix, read_imatrix, write_imatrix
 from gllm_ext._core.text import abridged
-from gllm_ext._models.overwrite import check_gguf
 from gllm_ext._nn.convert import named_weights, packable_matrices
 
 if TYPE_CHECKING:
@@ -70,6 +69,8 @@ def as_importance(importance: object) -> Importance:
 
 
 def check_replaceable(path: Path, overwrite: bool) -> None:
+    from gllm_ext._models.overwrite import check_gguf
+
     if not overwrite:
         check_gguf(Path(os.path.realpath(path)), frozenset(), is_imatrix=True)
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from gllm_ext._models.hf.recurrent import use_recurrent_kernels
 from gllm_ext._models.importance import Importance, importance_by_weight
 from gllm_ext._models.meta_model import empty_model, kept_in_f32, named_state
 from gllm_ext._models.optional_modules import drop_absent_modules
-from gllm_ext._models.packing import Recipe, plan_formats, read_packed
+from gllm_ext._models.packing import Quantizers, Recipe, plan_formats, read_packed
 from gllm_ext._models.parallel.sharding import Sharding
 from gllm_ext._models.plan.forward import accelerate, base_of
 from gllm_ext._models.runtime.f16_overflow import check_f16_range
@@ -32,7 +31,6 @@ from gllm_ext._nn.experts import expert_weights, keep_apart
 from gllm_ext._nn.layers import Experts
 from gllm_ext._nn.mapped_embedding import MappedEmbedding
 from gllm_ext._tensor.tensor import QuantizedTensor
-from gllm_ext._tensor.weights import quantize_named
 
 __all__ = [
     "Recipe",
@@ -65,7 +63,7 @@ class WeightLoader:
         self._device, self._dtype, self._precision = device, dtype, precision
         self.model = model = empty_model(checkpoint.config, checkpoint.path, device, dtype)
         self.stored = stored = match_tensors(model, checkpoint)
-        self._importance = {} if importance is None else importance_by_weight(importance, model)
+        self._quantizers = Quantizers({} if importance is None else importance_by_weight(importance, model))
         self._formats = formats = formats_to_pack(model, stored, recipe)
         stored |= {name: as_matrix(model, name, stored[name]) for name in formats}
         for name, tensor in list(stored.items()):
@@ -82,13 +80,10 @@ class WeightLoader:
             sharding.plan(model, stored, formats)
 
     def load(self, name: str) -> None:
-        model, importance = self.model, self._importance.get(name)
+        model, read = self.model, read_packed if self._sharding is None else self._sharding.read
         check = self._recipe.name is not None and name not in self._buffers  # A buffer may be a bound of infinity.
         arguments = self._checkpoint, name, self.stored[name], self._formats.get(name), self._staging
-        if self._sharding is None:
-            value = read_packed(*arguments, check=check, quantize=partial(quantize_named, importance=importance))
-        else:
-            value = self._sharding.read(*arguments, check=check, importance=importance)
+        value = read(*arguments, check=check, quantizers=self._quantizers)
         if isinstance(value, QuantizedTensor) and not self.packable.issuperset(self.aliases[name]):
             value = value.dequantize()  # A router, for example, needs floats.
             value = value.T if is_conv1d(_holder(model, name)[0]) else value

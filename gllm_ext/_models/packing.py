@@ -1,7 +1,6 @@
 """Reads a checkpoint's tensors in the formats that they are to have."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,14 +8,12 @@ import torch
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
 from gllm_ext._core.options import COMPUTE_DTYPES
+from gllm_ext._core.warn import warn
 from gllm_ext._formats.layouts import SPARSE_LAYOUTS
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._nn.mixes import Matrix, choose_formats, describe_outcomes
 from gllm_ext._tensor.tensor import QuantizedTensor
 from gllm_ext._tensor.weights import check_finite, floats_of, quantize_named
-
-# This takes a weight's name for errors, its floats and a format.
-Quantizer = Callable[[str, torch.Tensor, str], QuantizedTensor]
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,9 @@ class Quantizers:
 
     def __init__(self, importance: Mapping[str, torch.Tensor]) -> None:
         self._importance = importance
+
+    def is_weighted(self, name: str) -> bool:
+        return name in self._importance
 
     def quantize(
         self, name: str, label: str, weight: torch.Tensor, format: str, order: torch.Tensor | None = None
@@ -66,7 +66,7 @@ def plan_formats(
         elif tensor.type != chosen.pop(name, None):
             raise already_quantized(tensor, recipe.name)
     for message in describe_outcomes(recipe.name, outcomes, is_weighted=recipe.is_weighted):
-        warnings.warn(message, stacklevel=5)
+        warn(message)
     return planned | chosen
 
 
@@ -85,7 +85,7 @@ def read_packed(
     staging: Staging,
     *,
     check: bool,
-    quantize: Quantizer = quantize_named,
+    quantizers: Quantizers,
 ) -> torch.Tensor:
     """Returns a parameter's value, packed if `format` says so. Floats that are to be quantized stay on the CPU."""
     label = f"tensor {stored.name!r} of {stored.path}"
@@ -93,7 +93,7 @@ def read_packed(
         value = checkpoint.read(name, stored, Staging())
         value = floats_of(value) if isinstance(value, QuantizedTensor) else value
         check_finite(label, value)
-        return quantize(label, value if value.dtype in COMPUTE_DTYPES else value.float(), format)
+        return quantizers.quantize(name, label, value if value.dtype in COMPUTE_DTYPES else value.float(), format)
 
     value = checkpoint.read(name, stored, staging).detach()  # Rows that were indexed would not stay packed.
     if check:

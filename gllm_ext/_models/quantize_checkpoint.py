@@ -11,7 +11,7 @@ from gllm_ext._checkpoints.atomic import scratch_folder
 from gllm_ext._checkpoints.gguf.reader import is_gguf_name
 from gllm_ext._models.calibration.budget import Budget, Choice
 from gllm_ext._models.calibration.checkpoints import feedback_quantizers, measure_divergences
-from gllm_ext._models.calibration.tuning import MIN_STEPS, tuner
+from gllm_ext._models.calibration.tuning import tuner
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.export import check_writable, contents_of_checkpoint, write_model
 from gllm_ext._models.importance import Importance, importance_by_weight
@@ -19,10 +19,6 @@ from gllm_ext._models.load_weights import empty_model, match_tensors
 from gllm_ext._models.packing import Quantizers, Recipe
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT_TOKENS = 4, 4096
-
-
-def _leave(path: Path) -> None:
-    """Leaves a saved model as it was written."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Job:
         with scratch_folder(self.path) as folder:
             fitted, held_out = split_chunks(chunks)
             quantizers = feedback_quantizers(self.checkpoint, fitted, self.device, folder)
-            return self._write(recipe, quantizers, self._tuner(held_out, folder))
+            return self._write(recipe, quantizers, tuner(self.checkpoint, held_out, self.device, folder))
 
     def to_size(
         self, bits: float, text: Callable[[], Tensor], report: Callable[[Mapping[str, Choice]], None]
@@ -62,10 +58,7 @@ class Job:
             divergences = measure_divergences(self.checkpoint, held_out, quantizers, budget, self.device, folder)
             report(choices := budget.choose(divergences))
             recipe = Recipe(formats={name: choice.format for name, choice in choices.items()})
-            return self._write(recipe, quantizers, self._tuner(held_out, folder))
-
-    def _tuner(self, chunks: Tensor, folder: Path) -> Callable[[Path], None]:
-        return tuner(self.checkpoint, chunks, self.device, folder) if len(chunks) >= MIN_STEPS else _leave
+            return self._write(recipe, quantizers, tuner(self.checkpoint, held_out, self.device, folder))
 
     def _plain_quantizers(self) -> Quantizers:
         if self.importance is None:
@@ -74,7 +67,7 @@ class Job:
         match_tensors(model, self.checkpoint)
         return Quantizers(importance_by_weight(self.importance, model))
 
-    def _write(self, recipe: Recipe, quantizers: Quantizers, finish: Callable[[Path], None] = _leave) -> list[str]:
+    def _write(self, recipe: Recipe, quantizers: Quantizers, finish: Callable[[Path], None] | None = None) -> list[str]:
         contents = contents_of_checkpoint(self.checkpoint, recipe, quantizers)
         write_model(contents, self.path, progress=True, overwrite=self.overwrite, finish=finish)
         return [weight.format for weight in contents.weights.values() if len(weight.shape) > 1]

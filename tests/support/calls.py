@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gllm_ext
 from gllm_ext import _native, ops
+from gllm_ext._tensor.feedback import Feedback
 from support import recurrent
 from support.blocks import random_weight
 from support.sparse import random_2_4
@@ -216,6 +217,9 @@ def native_calls():
         _native.normalize_importance(torch.rand(8), torch.empty(8))
         _native.ask_for_huge_pages(torch.empty(64, dtype=torch.uint8))
         _native.find_non_finite_scale(torch.zeros(36, dtype=torch.uint8), "q4_0")
+        _native.rescale_blocks(torch.zeros(36, dtype=torch.uint8), "q4_0", 1.5)
+        for format, columns in (("q4_0", 64), ("iq2_xs", 256)):
+            Feedback(torch.eye(columns) + 1).quantize(torch.randn(3, columns), format)
         _native.gemm_tile_configs("sm80", "q4_0", "f16", False)
         _native.gemv_shape("q4_0", "f16", 1, 20, 64, 80, 108)
         _native.dequant_instructions("q4_0")

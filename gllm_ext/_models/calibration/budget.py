@@ -40,6 +40,8 @@ class Budget:
     def __init__(self, checkpoint: Checkpoint, bits: float, *, is_gguf: bool, requantize: bool) -> None:
         self._checkpoint, self._bits, self._is_gguf = checkpoint, bits, is_gguf
         model = empty_model(checkpoint.config, checkpoint.path, torch.device("cpu"), torch.float32)
+        if not model.can_generate():
+            raise ValueError(f"a size is met by comparing predictions, but a {type(model).__name__} makes none")
         self.matrices = matrices = packable_tensors(model, match_tensors(model, checkpoint))
         aliases, tensors = aliases_of(model), file_tensors(model) if is_gguf else {}
         floats = kept_in_floats([Matrix(aliases[name], tensor.shape) for name, tensor in matrices.items()])

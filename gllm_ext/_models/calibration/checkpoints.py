@@ -80,7 +80,9 @@ def measure_divergences(
 
     with progress_bar("Trying formats", sum(stored[name].shape[-1] for name in candidates)) as bar:
         for name, formats in candidates.items():
-            weight = floats_of(read_packed(checkpoint, name, stored[name], None, Staging(), check=True))
+            weight = floats_of(
+                read_packed(checkpoint, name, stored[name], None, Staging(), check=True, quantizers=quantizers)
+            )
             sensitivity.sample(name, weight, {format: partial(rounded, name, format) for format in formats})
             bar.update(stored[name].shape[-1])
     streamed = StreamedModel(checkpoint, device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from gllm_ext._backends.devices import default_dtype
 from gllm_ext._checkpoints.stored import TORCH_DTYPES
 from gllm_ext._models.calibration.inputs import progress_bar
 from gllm_ext._models.checkpoint import Checkpoint
@@ -29,10 +30,12 @@ class _Progress:
 
 def sampled_chunks(checkpoint: Checkpoint, count: int, length: int, bos: list[int], device: torch.device) -> Tensor:
     """Returns `[count, length]` ids. Each chunk starts from a random token, so that they differ in kind and topic."""
+    if checkpoint.config.is_encoder_decoder:
+        raise ValueError("a model with an encoder cannot sample a text from nothing, so pass --calibration")
     is_float = all(tensor.type in TORCH_DTYPES for tensor in checkpoint.tensors.values())
     # Each token reads the whole model, so it has to be in memory. At 4 bits it is about as large as the result.
     recipe = Recipe("q4_k_m" if is_float else None)
-    options: Any = {"device": device, "dtype": torch.float32, "precision": "auto", "progress": True}
+    options: Any = {"device": device, "dtype": default_dtype(device), "precision": "auto", "progress": True}
     model: Any = load_weights(checkpoint, recipe=recipe, **options)
     # With no stop tokens, the model goes on to another text.
     suppressed = checkpoint.generation_config.suppress_tokens

@@ -22,7 +22,7 @@ from gllm_ext._models.from_safetensors import safetensors_checkpoint
 from gllm_ext._models.streaming import StreamedModel
 from gllm_ext._tensor.feedback import takes_feedback
 
-MIN_STEPS = 8  # Each chunk gives one step. With fewer, chance would decide the factors.
+_MIN_STEPS = 8  # Each chunk gives one step. With fewer, chance would decide the factors.
 # The best factors differ from 1 in proportion to the weights' errors, and so to the square root of the divergence.
 _RATE = 0.01
 _NOT_TUNED = ("mxfp4", "q8_1", "q8_k")  # Their scales are not f16, or they also store sums of their weights.
@@ -38,9 +38,14 @@ class _Factors(Observer):
         return (y.float() * (1 + self.changes[name])).to(y.dtype) if name in self.changes else y
 
 
-def tuner(reference: Checkpoint, chunks: Tensor, device: torch.device, folder: Path) -> Callable[[Path], None]:
-    """Returns a function that tunes a saved model in place. The reference's predictions are kept in `folder`."""
-    model, files = StreamedModel(reference, device).model, [folder / f"predictions-{n}" for n in range(len(chunks))]
+def tuner(reference: Checkpoint, chunks: Tensor, device: torch.device, folder: Path) -> Callable[[Path], None] | None:
+    """Returns a function that tunes a saved model in place, or None if there are too few predictions to tune on.
+
+    The reference's predictions are kept in `folder`.
+    """
+    if len(chunks) < _MIN_STEPS or not (model := StreamedModel(reference, device).model).can_generate():
+        return None
+    files = [folder / f"predictions-{number}" for number in range(len(chunks))]
     with torch.no_grad(), progress_bar("Predicting", len(chunks)) as bar:
         for chunk, file in zip(chunks, files, strict=True):
             torch.save(run_model(model, chunk[None]).logits[0].float().log_softmax(1).half().cpu(), file)

@@ -43,7 +43,7 @@ def check_writable(contents: Callable[[], Contents], path: Path, overwrite: bool
 
 
 def write_model(
-    contents: Contents, path: Path, *, progress: bool, overwrite: bool, finish: Callable[[Path], None] = lambda _: None
+    contents: Contents, path: Path, *, progress: bool, overwrite: bool, finish: Callable[[Path], None] | None = None
 ) -> None:
     """`finish` may change the complete file or folder, before that takes the place of `path`."""
     is_gguf = is_gguf_name(path.name)
@@ -63,7 +63,8 @@ def write_model(
 
         def close_and_finish(temporary: Path) -> None:
             bar.close()
-            finish(temporary)
+            if finish is not None:
+                finish(temporary)
 
         weights = {name: replace(weight, read=partial(read, weight)) for name, weight in contents.weights.items()}
         if is_gguf:

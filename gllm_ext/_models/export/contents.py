@@ -129,14 +129,14 @@ def contents_of_checkpoint(checkpoint: Checkpoint, recipe: Recipe, quantizers: Q
                 tensor,
                 formats.get(name),
                 check=name not in buffers,
-                quantize=partial(quantizers.quantize, name),
+                quantizers=quantizers,
             ),
         )
         for name, tensor in stored.items()
     }
     for name, format in formats.items():
         if format != stored[name].type and format not in TORCH_DTYPES:
-            floats = partial(_read, checkpoint, name, stored[name], None, check=True)
+            floats = partial(_read, checkpoint, name, stored[name], None, check=True, quantizers=quantizers)
             weights[name] = replace(weights[name], unquantized=floats, quantize=partial(quantizers.quantize, name))
     model.config.architectures = [type(model).__name__]
     return Contents(

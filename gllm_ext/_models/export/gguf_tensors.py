@@ -11,9 +11,9 @@ from torch import Tensor
 from gllm_ext._checkpoints.gguf.writer import OutgoingTensor
 from gllm_ext._core.options import DTYPE_OF_FORMAT
 from gllm_ext._core.text import abridged
+from gllm_ext._core.warn import warn
 from gllm_ext._formats.info import format_info
 from gllm_ext._models.export.contents import Weight
-from gllm_ext._models.gguf.family import warn
 from gllm_ext._models.gguf.layout import Join, Rule
 from gllm_ext._models.gguf.transforms import InterleaveColumns, Shape
 from gllm_ext._tensor.tensor import QuantizedTensor

@@ -1,9 +1,9 @@
 """Copies or builds the tokenizer's keys of a GGUF file, and records the model's stop tokens in them."""
 
-import warnings
 from pathlib import Path
 
 from gllm_ext._checkpoints.gguf.writer import Entries, typed
+from gllm_ext._core.warn import warn
 from gllm_ext._models.export.contents import Contents
 from gllm_ext._models.export.gguf_vocabulary import vocabulary_of
 from gllm_ext._models.gguf.architectures import EMBEDDING
@@ -21,7 +21,7 @@ def with_tokenizer(entries: Entries, contents: Contents) -> Entries:
     if contents.tokenizer is not None or "tokenizer.ggml.model" not in entries:
         tokenizer = contents.source_info.tokenizer() if contents.tokenizer is None else contents.tokenizer
         if tokenizer is None:
-            warnings.warn("the model has no tokenizer, so the file cannot be given text; pass tokenizer=", stacklevel=5)
+            warn("the model has no tokenizer, so the file cannot be given text; pass tokenizer=")
             entries = entries | typed({"tokenizer.ggml.model": "none"})
         else:
             source_name = _metadata(entries).get("tokenizer.ggml.pre", str, None)
@@ -44,7 +44,7 @@ def with_tokenizer(entries: Entries, contents: Contents) -> Entries:
     kept = [stop for stop in vocabulary.llama_cpp_stop_ids() if stop in removed]
     if kept:
         names = _listed(vocabulary, kept)
-        warnings.warn(f"llama.cpp will still stop at {names}, though eos_token_id no longer lists them", stacklevel=5)
+        warn(f"llama.cpp will still stop at {names}, though eos_token_id no longer lists them")
     return _replaced(entries, f"{OWN_KEYS}.removed_stop_ids", kept)
 
 

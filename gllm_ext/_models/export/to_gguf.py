@@ -15,12 +15,13 @@ from gllm_ext._checkpoints.atomic import replacing_file
 from gllm_ext._checkpoints.gguf.header import TypedValue
 from gllm_ext._checkpoints.gguf.writer import Entries, OutgoingTensor, typed, write_gguf
 from gllm_ext._core.text import abridged
+from gllm_ext._core.warn import warn
 from gllm_ext._formats.info import format_info
 from gllm_ext._models.export.contents import Contents
 from gllm_ext._models.export.gguf_tensors import outgoing_tensors
 from gllm_ext._models.export.gguf_tokenizer import with_tokenizer
 from gllm_ext._models.gguf.architectures import EMBEDDING, FAMILIES, LANGUAGE_MODEL, OUTPUT, family_of
-from gllm_ext._models.gguf.family import Family, ModelToSave, warn
+from gllm_ext._models.gguf.family import Family, ModelToSave
 from gllm_ext._models.gguf.keys import is_descriptive
 from gllm_ext._models.gguf.layout import Rule
 from gllm_ext._nn.mixes import MIXES, Matrix, choose_formats

@@ -1,9 +1,5 @@
 """Defines what a family of models has to say for its GGUF files to be read and written."""
 
-import itertools
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gllm_ext._checkpoints.stored import StoredTensor
+from gllm_ext._core.warn import warn
 from gllm_ext._models.gguf.layout import Layout
 from gllm_ext._models.gguf.metadata import Metadata
 
@@ -106,10 +103,3 @@ class Family:
     is_causal: bool = True
     outer_type: str | None = None  # transformers has an output layer only in the multimodal model of this type.
     suits: Callable[[Any], bool] = lambda config: True  # It decides between families that share a model type.
-
-
-def warn(message: str) -> None:
-    """Blames the first caller outside the package."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda module: module.startswith("gllm_ext."), modules)
-    warnings.warn(message, stacklevel=len(list(ours)) + 1)

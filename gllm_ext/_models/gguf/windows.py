@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gllm_ext._models.gguf.family import ConfigDict, Keys, ModelFile, ModelToSave, warn
+from gllm_ext._core.warn import warn
+from gllm_ext._models.gguf.family import ConfigDict, Keys, ModelFile, ModelToSave
 from gllm_ext._models.gguf.metadata import Metadata
 
 WINDOW, PATTERN = "{arch}.attention.sliding_window", "{arch}.attention.sliding_window_pattern"

@@ -1,7 +1,6 @@
 """Plans the shards of an empty model, reads this rank's, and connects the filled model to the other ranks."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,14 +14,13 @@ from gllm_ext._checkpoints.stored import Stored
 from gllm_ext._formats.parts.sharding import COLUMNS, ROWS, ShardSpec, shard_parts
 from gllm_ext._models.architectures import SHARDABLE_TYPES, can_be_sharded
 from gllm_ext._models.checkpoint import Checkpoint
-from gllm_ext._models.packing import read_packed
+from gllm_ext._models.packing import Quantizers, read_packed
 from gllm_ext._models.parallel.generation import synchronize_generate
 from gllm_ext._models.parallel.modules import ParallelStyle, ShardedEmbedding, ShardedExperts, ShardedLinear
 from gllm_ext._models.parallel.partition import column_unit, partition_heads, partition_rows, shift, stretch
 from gllm_ext._models.parallel.tp_group import TPGroup
 from gllm_ext._nn.layers import Experts
 from gllm_ext._tensor.tensor import QuantizedTensor
-from gllm_ext._tensor.weights import quantize_named
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens", "lm_head"
 # Their quantizers look at a whole matrix, to choose its global scale or the type of its scales.
@@ -60,25 +58,20 @@ class Sharding:
         staging: Staging,
         *,
         check: bool,
-        importance: Tensor | None,
+        quantizers: Quantizers,
     ) -> Tensor:
         """Returns this rank's shard of what `read_packed` gives."""
-
-        def read(tensor: Stored, columns: Tensor | None) -> Tensor:
-            quantize = partial(quantize_named, importance=columns)
-            return read_packed(checkpoint, name, tensor, format, staging, check=check, quantize=quantize)
-
         if (spec := self._specs.get(name)) is None:
-            return read(stored, importance)
-        if format in _QUANTIZED_WHOLE and format != stored.type:
-            whole: Any = read(stored, importance)
+            return read_packed(checkpoint, name, stored, format, staging, check=check, quantizers=quantizers)
+        # Importance is scaled to its largest value, which only one shard of the columns has.
+        is_whole = format in _QUANTIZED_WHOLE or (spec.axis == COLUMNS and quantizers.is_weighted(name))
+        if is_whole and format is not None and format != stored.type:
+            whole: Any = read_packed(checkpoint, name, stored, format, staging, check=check, quantizers=quantizers)
             parts: Any = shard_parts(format, stored.shape, whole.to_parts(), spec)
             return QuantizedTensor.from_parts(format, spec.shape_of(stored.shape), **parts)
         shard = shard_of(stored, spec)
-        if importance is not None and spec.axis == COLUMNS:
-            importance = torch.cat([importance[..., span.start : span.stop] for span in spec.ranges], -1)
         try:
-            return read(shard, importance)
+            return read_packed(checkpoint, name, shard, format, staging, check=check, quantizers=quantizers)
         except ValueError as error:
             kind = "columns" if spec.axis == COLUMNS else "rows"
             spans = " and ".join(f"{span.start} to {span.stop - 1}" for span in spec.ranges)

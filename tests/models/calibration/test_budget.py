@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import transformers
 
 import gllm_ext
 from gllm_ext._models.calibration.allocation import Option, allocate
@@ -18,7 +19,7 @@ from gllm_ext._models.packing import Quantizers
 from gllm_ext._models.quantize_checkpoint import Job, split_chunks
 from gllm_ext._models.streaming import StreamedModel
 from gllm_ext._nn.convert import named_weights
-from support.families import SPECS, model_of, saved
+from support.families import SPECS, model_of, perturbed, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*llama.cpp", "ignore:the model has no tokenizer")
 
@@ -94,6 +95,20 @@ def test_tuning_undoes_a_matrix_that_is_too_large(saved_as, tmp_path):
     tuned = gllm_ext.load_model(path, precision="exact")
     assert tuned.model.layers[0].mlp.gate_proj.weight.dequantize().norm() < 0.997 * gate.norm()
     assert divergence(tuned, model, ids) < 0.97 * before
+
+
+def test_an_encoder_takes_feedback_but_no_budget(tmp_path):
+    sizes = {"vocab_size": 160, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    model = perturbed(transformers.BertModel, transformers.BertConfig(**sizes, num_hidden_layers=2))
+    model.save_pretrained(tmp_path / "floats")
+    job = Job(open_checkpoint(tmp_path / "floats", None), tmp_path / "m", None, CPU, requantize=False, overwrite=False)
+    errors = []
+    for text in (None, chunks_of(32, 32)):
+        job.to_format("q4_0", text)
+        errors.append((gllm_ext.load_model(job.path)(ids := chunks_of(4, 32))[0] - model(ids)[0]).norm())
+    assert errors[1] < errors[0]
+    with pytest.raises(ValueError, match="a BertModel makes none"):
+        job.to_size(6, None, None)
 
 
 @pytest.mark.parametrize("seed", range(5))

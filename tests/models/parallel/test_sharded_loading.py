@@ -95,6 +95,11 @@ def test_quantizing_gives_one_process_s_weights(team, llama, format):
     assert dims[OUTPUT] == (-2 if gllm_ext.formats()[format].block_size == 256 else -1)
 
 
+def test_each_shard_takes_the_importance_of_its_columns(team, llama, tmp_path):
+    gllm_ext.calibrate(load_model(llama), IDS).save(tmp_path / "imatrix.gguf")
+    assert compare(team, llama, quantize="q4_0", importance=tmp_path / "imatrix.gguf")[DOWN] == -1
+
+
 @pytest.mark.parametrize("file", ["model.gguf", "folder"])
 @pytest.mark.parametrize(
     ("name", "format"),

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from gllm_ext._core.warn import warn
 from gllm_ext._models.config import check_size
-from gllm_ext._models.gguf.family import ConfigDict, Family, Keys, ModelFile, ModelToSave, warn
+from gllm_ext._models.gguf.family import ConfigDict, Family, Keys, ModelFile, ModelToSave
 from gllm_ext._models.gguf.layout import DECODER, Layout, Piece, Rule, mlp, tensor
 from gllm_ext._models.gguf.rope_keys import rope_keys, rope_type, with_log_multiplier
 from gllm_ext._models.gguf.routing import (

@@ -3,8 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+from gllm_ext._core.warn import warn
 from gllm_ext._models.config import head_dim_of
-from gllm_ext._models.gguf.family import ConfigDict, Family, Keys, ModelFile, ModelToSave, warn
+from gllm_ext._models.gguf.family import ConfigDict, Family, Keys, ModelFile, ModelToSave
 from gllm_ext._models.gguf.layout import SANDWICH_NORMS, Layout, with_one_added
 from gllm_ext._models.gguf.rope import sliding_rope_parameters
 from gllm_ext._models.gguf.rope_keys import rope_keys, scaling_of

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from gllm_ext._core.warn import warn
 from gllm_ext._models.config import check_size
-from gllm_ext._models.gguf.family import ConfigDict, Family, Keys, ModelFile, ModelToSave, warn
+from gllm_ext._models.gguf.family import ConfigDict, Family, Keys, ModelFile, ModelToSave
 from gllm_ext._models.gguf.layout import DECODER, SANDWICH_NORMS, Join, Layout, attention, experts, mlp, router
 from gllm_ext._models.gguf.proportional_rope import proportional_rope_keys, read_proportional_rope
 from gllm_ext._models.gguf.routing import EXPERT_WIDTH, expert_keys, read_experts
