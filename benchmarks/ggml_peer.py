@@ -86,6 +86,8 @@ class LlamaCpp(Ggml):
         if name := ACTIVATION_QUANTIZERS.get(format):
             getattr(self._library, name)(source, destination, c_int64(weight.numel()))
         else:
+            if importance is None and format.startswith(("iq1", "iq2")):  # ggml aborts without one.
+                importance = torch.ones(columns)
             imatrix = None if importance is None else importance.data_ptr()
             self.quantize_chunk(info.ggml_type, source, destination, 0, rows, columns, imatrix)
         return blocks
