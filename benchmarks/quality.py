@@ -84,7 +84,7 @@ def plot(path: Path, points: dict[str, dict[str, list[tuple[str, float, float]]]
         for name, size, divergence in next(iter(tools.values())):
             panel.annotate(name, (size, divergence), xytext=(3, 5), textcoords="offset points", fontsize=8)
         panel.set(title=text.capitalize(), xlabel="File size (MB)")
-        panel.margins(0.12)
+        panel.margins(0.15)
         panel.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         panel.yaxis.set_major_formatter("{x:g}")
         panel.grid(alpha=0.3)

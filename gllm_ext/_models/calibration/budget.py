@@ -19,7 +19,7 @@ from gllm_ext._models.load_weights import aliases_of, empty_model, match_tensors
 from gllm_ext._models.packing import Quantizers, Recipe, already_quantized
 from gllm_ext._nn.mixes import Matrix, kept_in_floats
 
-# A matrix chooses from the first list that fits its rows. Every build of llama.cpp since 2024 runs these.
+# A matrix chooses from the first list that fits its rows. ggml's newer formats would need a recent llama.cpp.
 _CANDIDATES = (
     "iq1_s iq1_m iq2_xxs iq2_xs iq2_s q2_k iq3_xxs iq3_s q3_k iq4_xs q4_k q5_k q6_k q8_0",
     "iq4_nl q4_0 q4_1 q5_0 q5_1 q8_0",
