@@ -35,6 +35,11 @@ class FormatInfo:
         """The precision that "auto" stands for on the CPU."""
         return "exact" if self.name.removesuffix(SPARSE_SUFFIX) in _WITHOUT_INTEGER_CODES else "int8"
 
+    @property
+    def _has_grid(self) -> bool:
+        """Tells whether each 8 weights are one point of a codebook, as in IQ1 to IQ3."""
+        return self.name.startswith(("iq1", "iq2", "iq3"))
+
     def divides(self, columns: int) -> bool:
         """Tells whether rows may have that length."""
         return self.ggml_type is None or columns % self.block_size == 0

@@ -56,7 +56,7 @@ class Feedback:
     def _quantize_rows(self, weight: Tensor, rms: Tensor, format: str, out: Tensor) -> None:
         info, errors = format_info(format), torch.empty(weight.shape, dtype=torch.float32)
         # A grid's point is chosen for 8 columns at once, so there is no feedback among those.
-        if (width := 8 if format.startswith(("iq1", "iq2", "iq3")) else 1) not in self._within:
+        if (width := 8 if format_info(format)._has_grid else 1) not in self._within:
             self._within[width] = self._within_spans(width)
         for span, (variances, feedback) in zip(self._spans, self._within[width], strict=True):
             exact, size = weight[:, span].float(), rms[span]

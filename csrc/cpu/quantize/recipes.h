@@ -13,6 +13,11 @@ constexpr bool is_writable(FormatId id) {
   return kFormats[id].ggml_type >= 0 && kFormats[id].meaning.dtype != DType::e4m3;
 }
 
+// Every ISA's code calls this, so the linker must get no copy of it to choose from.
+[[gnu::always_inline]] constexpr int64_t scratch_length(const Recipe& recipe) {
+  return (recipe.block > kMaxFeedback ? recipe.block : kMaxFeedback) + kMaxLanes;
+}
+
 // No f16 scale can represent a weight at the first limit. The second leaves room for a level to lie beyond the weight
 // that it stands for.
 inline constexpr float kF16ScaleLimit = 0x1p40f;

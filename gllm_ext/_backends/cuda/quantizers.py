@@ -7,14 +7,13 @@ from torch import Tensor
 
 from gllm_ext import _native
 from gllm_ext._core.options import DTYPE_OF_FORMAT, check_dtype
-
-# Their search holds 160 errors for each row, which would not fit in a thread's registers, so the CPU makes them.
-_GRID_FORMATS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+from gllm_ext._formats.info import format_info
 
 
 def quantize(kernels: Any, weight: Tensor, format: str, importance: Tensor | None, blocks: Tensor) -> None:
     check_dtype(weight.dtype, "weight")
-    if format in _GRID_FORMATS:
+    # A grid's search holds 160 errors for each row, which would not fit in a thread's registers, so the CPU does it.
+    if format_info(format)._has_grid:
         on_host = torch.empty_like(blocks, device="cpu")
         _native.quantize(
             weight.cpu(), format, len(weight), weight.shape[1], importance, on_host, torch.get_num_threads()

@@ -154,7 +154,7 @@ def _recipe(contents: Contents, rules: Mapping[str, Rule]) -> str:
     # Where rows fit none of its blocks, an I-quant's mix gives what IQ4_NL's does, which is then the truer name.
     mixes = (
         mix
-        for mix in sorted(MIXES, key=lambda mix: mix.startswith(("iq1", "iq2", "iq3")))
+        for mix in sorted(MIXES, key=lambda mix: format_info(MIXES[mix].base)._has_grid)
         for is_weighted in (False, True)
         if len(counts) > 1 and choose_formats(mix, matrices, contents.config, is_weighted=is_weighted) == formats
     )

@@ -79,10 +79,6 @@ inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxFeedback = 256;  // Feedback spans at most this many columns, and no block is longer.
 inline constexpr int64_t kAllFit = INT64_MAX;
 
-[[gnu::always_inline]] constexpr int64_t scratch_length(const Recipe& recipe) {
-  return (recipe.block > kMaxFeedback ? recipe.block : kMaxFeedback) + kMaxLanes;
-}
-
 // A RowBlock is up to kMaxLanes rows of a matrix.
 struct RowBlock {
   FloatMatrix weight;     // Its importance is positive, and at most 1.
@@ -90,7 +86,7 @@ struct RowBlock {
   int64_t first_row;
   uint8_t* codes;  // These are the whole matrix's blocks, or its codes if there is no block format.
   float* scales;   // Only codes without a block format have these.
-  void* scratch;   // It holds five arrays of scratch_length vectors.
+  void* scratch;   // It holds five arrays of scratch_length vectors; see cpu/quantize/recipes.h.
 };
 
 // Returns the index in the matrix of the first block that does not fit, or kAllFit.
