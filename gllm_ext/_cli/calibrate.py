@@ -9,19 +9,18 @@ import torch
 
 from gllm_ext._backends.devices import check_device
 from gllm_ext._checkpoints.atomic import scratch_folder
-from gllm_ext._cli.options import GGUF_FILE_HELP, SOURCE_HELP, THREADS_HELP, exiting_on_kill, positive_int
+from gllm_ext._cli.options import THREADS_HELP, add_source_arguments, exiting_on_kill, positive_int, source_of
 from gllm_ext._cli.terminal import printable
 from gllm_ext._cli.text import add_calibration_arguments, calibration_chunks
 from gllm_ext._models.importance import check_replaceable
-from gllm_ext._models.load import load_tokenizer, open_checkpoint
+from gllm_ext._models.load import open_checkpoint, open_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source_arguments(parser)
     parser.add_argument("text", type=Path, metavar="TEXT", help="a file of calibration text, in UTF-8")
     parser.add_argument("out", type=Path, metavar="OUT", help="the imatrix file to write, such as imatrix.gguf")
     add_calibration_arguments(parser)
-    parser.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
     parser.add_argument("--overwrite", action="store_true", help="replace OUT even if it is no imatrix of gllm_ext's")
     parser.add_argument("--threads", type=positive_int, metavar="N", help=THREADS_HELP)
 
@@ -33,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     if out.is_dir():
         raise IsADirectoryError(f"{out} is a folder, where a file is to be written")
     check_replaceable(out, arguments.overwrite)
-    tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
-    checkpoint = open_checkpoint(arguments.source, arguments.gguf_file)
+    tokenizer = open_tokenizer(source_of(arguments))
+    checkpoint = open_checkpoint(source_of(arguments))
     chunks = calibration_chunks(arguments.text, tokenizer, checkpoint.config, arguments)
 
     from gllm_ext._models.calibration.checkpoints import importance_of_checkpoint

@@ -9,7 +9,7 @@ from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda.device import default_gpu_dtype, usable_gpus
 from gllm_ext._backends.cuda.explain import parse_arch
 from gllm_ext._backends.devices import device_info
-from gllm_ext._cli.options import GGUF_FILE_HELP, PRECISION_HELP, RECIPE_HELP, SOURCE_HELP
+from gllm_ext._cli.options import PRECISION_HELP, RECIPE_HELP, add_source_arguments, source_of
 from gllm_ext._core.errors import DeviceNotFoundError
 from gllm_ext._core.options import COMPUTE_DTYPES, check_precision
 from gllm_ext._formats.layouts import possible_layouts
@@ -23,12 +23,11 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_DTYPES}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="SOURCE", help=SOURCE_HELP)
+    add_source_arguments(parser, is_optional=True)
     parser.add_argument(
         "--arch", action="append", metavar="SM", help="a GPU such as sm_90; may be repeated (default: those at hand)"
     )
     group = parser.add_argument_group("how the model will be loaded")
-    group.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
     group.add_argument("--quantize", metavar="FORMAT", help=f"to {RECIPE_HELP}")
     group.add_argument("--dtype", choices=_DTYPES, help="(default: bfloat16, or float32 below sm_80)")
     group.add_argument("--precision", default="auto", help=PRECISION_HELP)
@@ -36,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_precision(arguments.precision)
-    describes_model = arguments.gguf_file or arguments.quantize or arguments.dtype or arguments.precision != "auto"
-    if arguments.source is None and describes_model:
-        raise ValueError("--gguf-file, --quantize, --dtype and --precision need a SOURCE")
+    describes_model = arguments.gguf_file or arguments.revision or arguments.quantize or arguments.dtype
+    if arguments.source is None and (describes_model or arguments.precision != "auto"):
+        raise ValueError("--gguf-file, --revision, --quantize, --dtype and --precision need a SOURCE")
     sms = list(map(parse_arch, arguments.arch)) if arguments.arch else _sms_at_hand()
     if min(sms) < OLDEST_SM:
         raise ValueError(f"gllm_ext needs sm_{OLDEST_SM} or later, not sm_{min(sms)}")
@@ -48,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     formats: dict[str, str | None] = {name: name for name in COMMON_FORMATS}
     config = None
     if arguments.source is not None:
-        formats, config = formats_of_checkpoint(arguments.source, arguments.gguf_file, arguments.quantize)
+        formats, config = formats_of_checkpoint(source_of(arguments), arguments.quantize)
     by_name = {name: None if format is None else possible_layouts(format) for name, format in formats.items()}
     layouts, native = {layout for own in by_name.values() for layout in own or ()}, cuda.native()
     for sm in dict.fromkeys(sms):

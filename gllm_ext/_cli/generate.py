@@ -10,9 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gllm_ext._cli.chat import as_chat
-from gllm_ext._cli.options import add_model_arguments, check_tokens, context_length, encode, load, positive_int
+from gllm_ext._cli.options import (
+    add_model_arguments,
+    check_tokens,
+    context_length,
+    encode,
+    load,
+    positive_int,
+    source_of,
+)
 from gllm_ext._core.errors import Error
-from gllm_ext._models.load import load_tokenizer
+from gllm_ext._models.load import open_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     decoding = _decoding(arguments.temperature, arguments.top_p)
-    tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
+    tokenizer = open_tokenizer(source_of(arguments))
     prompt = torch.tensor([_encode(tokenizer, arguments.prompt, raw=arguments.raw)])
     model = load(arguments)
     check_tokens(model.config, prompt)

@@ -18,12 +18,12 @@ from gllm_ext._checkpoints.gguf.reader import index_gguf
 from gllm_ext._checkpoints.json_files import read_json_object
 from gllm_ext._checkpoints.safetensors.packed import index_packed
 from gllm_ext._checkpoints.stored import Stored
-from gllm_ext._cli.options import GGUF_FILE_HELP, SOURCE_HELP
+from gllm_ext._cli.options import add_source_arguments, source_of
 from gllm_ext._cli.terminal import printable
 from gllm_ext._core.errors import CompilerError, Error
 from gllm_ext._formats.info import formats
 from gllm_ext._kernels.loader import cache_store, packaged_targets
-from gllm_ext._models.sources import locate
+from gllm_ext._models.sources import Source, locate
 
 _VALUE_WIDTH = 70
 _ITEMS_SHOWN = 6
@@ -32,20 +32,20 @@ _TOKEN_COUNTS = (1, 4, 16, 64, 128, 512, 4096)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="SOURCE", help=SOURCE_HELP)
-    parser.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
+    add_source_arguments(parser, is_optional=True)
     parser.add_argument("--arch", metavar="SM", help="show which kernels a GPU such as sm_90 would run")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    picks_file = arguments.gguf_file is not None or arguments.revision is not None
     if arguments.arch is not None:
-        if arguments.source is not None or arguments.gguf_file is not None:
+        if arguments.source is not None or picks_file:
             raise ValueError("--arch describes a GPU, and takes no SOURCE")
         _describe_plans(arguments.arch)
     elif arguments.source is not None:
-        _describe_checkpoint(arguments.source, arguments.gguf_file)
-    elif arguments.gguf_file is not None:
-        raise ValueError("--gguf-file needs a SOURCE to look in")
+        _describe_checkpoint(source_of(arguments))
+    elif picks_file:
+        raise ValueError("--gguf-file or --revision needs a SOURCE to look in")
     else:
         _describe_machine()
 
@@ -120,8 +120,8 @@ def _memory(device: DeviceInfo) -> str:
     return f"{device.free_memory / 1e9:.1f} GB free of {device.total_memory / 1e9:.1f} GB"
 
 
-def _describe_checkpoint(source: str, gguf_file: str | None) -> None:
-    path = locate(source, gguf_file)
+def _describe_checkpoint(source: Source) -> None:
+    path = locate(source)
     tensors: Mapping[str, Stored]
     if path.is_dir():
         metadata, tensors = read_json_object(path / "config.json"), index_packed(path)

@@ -15,12 +15,11 @@ import torch
 from gllm_ext._core.errors import FormatError
 from gllm_ext._core.options import PRECISIONS
 from gllm_ext._models.load import load_model
+from gllm_ext._models.sources import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-SOURCE_HELP = "a GGUF file, a folder or a Hugging Face hub id"
-GGUF_FILE_HELP = "which GGUF file of a folder or hub repository to use"
 RECIPE_HELP = "a format such as q8_0, or a mix such as q4_k_m"
 PRECISION_HELP = f"of activations: {', '.join(PRECISIONS)} (default: %(default)s)"
 THREADS_HELP = "CPU threads (default: torch's)"
@@ -32,10 +31,20 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def add_source_arguments(parser: argparse.ArgumentParser, *, is_optional: bool = False) -> None:
+    kinds = "a GGUF file, a folder or a Hugging Face hub id, which may end in a tag, as in owner/repo:Q4_K_M"
+    parser.add_argument("source", nargs="?" if is_optional else None, metavar="SOURCE", help=kinds)
+    parser.add_argument("--gguf-file", metavar="NAME", help="which GGUF file of a folder or hub repository to use")
+    parser.add_argument("--revision", metavar="REV", help="a branch, a tag or a commit of a hub repository")
+
+
+def source_of(arguments: argparse.Namespace) -> Source:
+    return Source(arguments.source, arguments.gguf_file, arguments.revision)
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source_arguments(parser)
     group = parser.add_argument_group("model")
-    group.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
     group.add_argument("--quantize", metavar="FORMAT", help=f"quantize a float checkpoint to {RECIPE_HELP}")
     group.add_argument("--device", default="cpu", help="where to run (default: %(default)s)")
     group.add_argument("--precision", default="auto", help=PRECISION_HELP)
@@ -49,6 +58,7 @@ def load(arguments: argparse.Namespace) -> PreTrainedModel:
     model = load_model(
         arguments.source,
         gguf_file=arguments.gguf_file,
+        revision=arguments.revision,
         quantize=arguments.quantize,
         device=arguments.device,
         precision=arguments.precision,

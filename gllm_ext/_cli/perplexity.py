@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int
+from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int, source_of
 from gllm_ext._cli.text import CONTEXT, chunk_length, read_chunks
 from gllm_ext._core.errors import Error
-from gllm_ext._models.load import load_tokenizer, open_checkpoint
+from gllm_ext._models.load import open_checkpoint, open_tokenizer
+from gllm_ext._models.sources import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -64,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.against is None and arguments.against_gguf_file is not None:
         raise ValueError("--against-gguf-file goes with --against")
     arguments.text_file.expanduser().open("rb").close()  # A missing text is reported before a model is fetched.
-    tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
+    tokenizer = open_tokenizer(source_of(arguments))
     chunks = read_chunks(arguments.text_file, tokenizer, arguments.context, arguments.chunks)
     count, length = chunks.shape
     if length < _SHORTEST_CHUNK:
@@ -96,10 +97,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open_reference(arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, chunks: Tensor) -> Checkpoint:
-    checkpoint = open_checkpoint(arguments.against, arguments.against_gguf_file)
+    source = Source(arguments.against, arguments.against_gguf_file)
+    checkpoint = open_checkpoint(source)
     check_tokens(checkpoint.config, chunks)
     chunk_length(checkpoint.config, chunks.shape[1])
-    theirs, ids = load_tokenizer(arguments.against, gguf_file=arguments.against_gguf_file), chunks.unique().tolist()
+    theirs, ids = open_tokenizer(source), chunks.unique().tolist()
     for id, ours, other in zip(ids, *(each.convert_ids_to_tokens(ids) for each in (tokenizer, theirs)), strict=True):
         if ours != other:
             raise ValueError(f"{arguments.against} has another vocabulary: token {id} is {other!r}, and not {ours!r}")

@@ -14,12 +14,19 @@ from typing import TYPE_CHECKING
 import torch
 
 from gllm_ext._backends.devices import check_device
-from gllm_ext._cli.options import GGUF_FILE_HELP, RECIPE_HELP, SOURCE_HELP, THREADS_HELP, exiting_on_kill, positive_int
+from gllm_ext._cli.options import (
+    RECIPE_HELP,
+    THREADS_HELP,
+    add_source_arguments,
+    exiting_on_kill,
+    positive_int,
+    source_of,
+)
 from gllm_ext._cli.terminal import printable
 from gllm_ext._cli.text import add_calibration_arguments, bos_of, calibration_chunks, chunk_length
 from gllm_ext._models.extra import require_extra
 from gllm_ext._models.importance import Importance
-from gllm_ext._models.load import load_tokenizer, open_checkpoint
+from gllm_ext._models.load import open_checkpoint, open_tokenizer
 from gllm_ext._nn.mixes import recipe_name
 
 if TYPE_CHECKING:
@@ -30,7 +37,7 @@ _SAMPLED_CHUNKS, _SAMPLED_CHUNKS_WITH_IMATRIX = 32, 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source_arguments(parser)
     parser.add_argument("out", type=Path, metavar="OUT", help="a file that ends in .gguf, or else a folder")
     goal = parser.add_mutually_exclusive_group(required=True)
     goal.add_argument("--format", metavar="FORMAT", help=RECIPE_HELP)
@@ -41,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--calibration", type=Path, metavar="TEXT", help="a file of text to calibrate on, in UTF-8")
     data.add_argument("--imatrix", type=Path, metavar="FILE", help="an importance matrix, ours or llama.cpp's")
     add_calibration_arguments(parser)
-    parser.add_argument("--gguf-file", metavar="NAME", help=GGUF_FILE_HELP)
     parser.add_argument(
         "--requantize", action="store_true", help="take a source that is quantized already, which adds to its error"
     )
@@ -73,11 +79,11 @@ def _quantize(arguments: argparse.Namespace) -> list[str]:
     from gllm_ext._models.calibration.sampling import sampled_chunks
     from gllm_ext._models.quantize_checkpoint import Job
 
-    checkpoint = open_checkpoint(arguments.source, arguments.gguf_file)
+    checkpoint = open_checkpoint(source_of(arguments))
     job = Job(checkpoint, arguments.out.expanduser(), importance, device, arguments.requantize, arguments.overwrite)
 
     def text() -> torch.Tensor:
-        tokenizer = load_tokenizer(arguments.source, gguf_file=arguments.gguf_file)
+        tokenizer = open_tokenizer(source_of(arguments))
         if arguments.calibration is not None:
             return calibration_chunks(arguments.calibration, tokenizer, checkpoint.config, arguments)
         count = arguments.chunks or (_SAMPLED_CHUNKS if importance is None else _SAMPLED_CHUNKS_WITH_IMATRIX)

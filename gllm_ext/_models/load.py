@@ -16,7 +16,7 @@ from gllm_ext._models.extra import require_extra
 from gllm_ext._models.importance import Importance, as_importance
 from gllm_ext._models.parallel.tp_group import TPGroup
 from gllm_ext._models.precompile import load_kernels
-from gllm_ext._models.sources import locate
+from gllm_ext._models.sources import Source, locate
 from gllm_ext._nn.mixes import recipe_name
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def load_model(
     source: str | os.PathLike[str],
     *,
     gguf_file: str | None = None,
+    revision: str | None = None,
     quantize: str | None = None,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
@@ -44,8 +45,10 @@ def load_model(
     """Loads a transformers model whose weights stay packed. It is built empty and filled a tensor at a time.
 
     Args:
-        source: a GGUF file, a folder or a hub id. The last two hold GGUF files or safetensors.
+        source: a GGUF file, a folder or a hub id. The last two hold GGUF files or safetensors, and a tag picks
+            one of their GGUF files, as in "owner/repo:Q4_K_M".
         gguf_file: which GGUF file of a folder or hub repository to load, if there is a choice.
+        revision: a branch, a tag or a commit of a hub repository.
         quantize: a format, or a mix such as "q4_k_m", for the matrices of a float checkpoint. Without it they stay
             as they are stored.
         device: the CPU or a CUDA device; by default the CPU, or this rank's device in the mesh.
@@ -83,7 +86,7 @@ def load_model(
         from gllm_ext._models.parallel.sharding import Sharding
         from gllm_ext._models.source_info import attach_source_info, read_source_info
 
-        checkpoint = open_checkpoint(source, gguf_file, vision=vision)
+        checkpoint = open_checkpoint(Source(source, gguf_file, revision), vision=vision)
         # This is read before the tensors, whose reading notices a file that has changed.
         source_info = read_source_info(checkpoint)
         dtype = dtype or default_dtype(device)
@@ -126,20 +129,24 @@ def explain_model(model: torch.nn.Module) -> str:
     return explain(model)
 
 
-def load_tokenizer(source: str | os.PathLike[str], *, gguf_file: str | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    source: str | os.PathLike[str], *, gguf_file: str | None = None, revision: str | None = None
+) -> PreTrainedTokenizerBase:
     """Loads the transformers tokenizer, with its chat template, of the model that `load_model` finds in `source`."""
+    return open_tokenizer(Source(source, gguf_file, revision))
+
+
+def open_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     require_extra()
 
     from gllm_ext._models.tokenizer.from_folder import folder_tokenizer
     from gllm_ext._models.tokenizer.from_gguf import gguf_tokenizer
 
-    path = locate(source, gguf_file, safetensors=False)
+    path = locate(source, safetensors=False)
     return folder_tokenizer(path) if path.is_dir() else gguf_tokenizer(path)
 
 
-def formats_of_checkpoint(
-    source: str, gguf_file: str | None, quantize: str | None
-) -> tuple[dict[str, str | None], PreTrainedConfig]:
+def formats_of_checkpoint(source: Source, quantize: str | None) -> tuple[dict[str, str | None], PreTrainedConfig]:
     """Returns the format that `load_model` would leave each parameter in, and the config. No weight is read.
 
     None stands for an ordinary tensor.
@@ -149,18 +156,18 @@ def formats_of_checkpoint(
 
     from gllm_ext._models.load_weights import Recipe, empty_model, formats_to_pack, match_tensors
 
-    checkpoint = open_checkpoint(source, gguf_file)
+    checkpoint = open_checkpoint(source)
     model = empty_model(checkpoint.config, checkpoint.path, torch.device("cpu"), torch.float32)
     stored = match_tensors(model, checkpoint)
     formats = {name: None if tensor.type in TORCH_DTYPES else tensor.type for name, tensor in stored.items()}
     return formats | formats_to_pack(model, stored, Recipe(recipe)), model.config
 
 
-def open_checkpoint(source: str | os.PathLike[str], gguf_file: str | None, *, vision: bool = False) -> Checkpoint:
+def open_checkpoint(source: Source, *, vision: bool = False) -> Checkpoint:
     from gllm_ext._models.from_gguf import gguf_checkpoint
     from gllm_ext._models.from_safetensors import safetensors_checkpoint
 
-    path = locate(source, gguf_file)
+    path = locate(source)
     if vision and not path.is_dir():
         raise ValueError(f"vision=True needs safetensors, since only the language model of {path} can be loaded")
     return safetensors_checkpoint(path, vision=vision) if path.is_dir() else gguf_checkpoint(path)

@@ -44,6 +44,16 @@ _DESCRIPTIONS = (
 _COMPANION_TYPES = ("mmproj", "imatrix", "adapter")
 _DRAFT_PREFIXES = ("mtp-", "dflash-", "eagle3-", "dspark-")
 _FORMAT_IN_NAME = re.compile(r"(?<![a-z])(i?q|tq|b?f|(mx|nv)?fp)\d")
+_HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # Ollama and the hub's pages write this first.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Names a model. `name` is a file, a folder or a hub id, and the last two may end in a tag such as ":Q4_K_M"."""
+
+    name: str | os.PathLike[str]
+    gguf_file: str | None = None
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,19 +66,19 @@ class _Repository:
     is_local: bool = False
 
 
-def locate(source: str | os.PathLike[str], gguf_file: str | None, *, safetensors: bool = True) -> Path:
+def locate(source: Source, *, safetensors: bool = True) -> Path:
     """Returns a GGUF file, or a folder of safetensors, whose weights are downloaded only if `safetensors` is set."""
-    path = Path(source).expanduser()
+    path, gguf_file = Path(source.name).expanduser(), source.gguf_file
     if path.is_file():
         if gguf_file is not None:
             raise ValueError(f"gguf_file picks a file in a folder or hub repository, but {path} is a file itself")
+        _refuse_revision(source, path)
         return path
-    if path.is_dir():
-        repository = _local_repository(path)
-    elif isinstance(source, str) and _could_be_hub_id(source, gguf_file):
-        repository = _hub_repository(source)
-    else:
-        raise FileNotFoundError(f"{source} does not exist")
+    repository, tag = _open_repository(source)
+    if tag is not None:
+        if gguf_file is not None:
+            raise ValueError(f"{source.name} names a GGUF file already, so it takes no gguf_file")
+        gguf_file = tag if is_gguf_name(tag) else _tagged_file(repository, tag)
 
     entry = entry_file(repository.files)
     has_safetensors = entry is not None
@@ -86,18 +96,66 @@ def locate(source: str | os.PathLike[str], gguf_file: str | None, *, safetensors
     return folder
 
 
+def _open_repository(source: Source) -> tuple[_Repository, str | None]:
+    """Returns the folder or hub repository, and the tag after its name."""
+    name, tag = os.fspath(source.name), None
+    if ":" in name.rpartition("/")[2] and not Path(name).expanduser().exists():
+        name, _, tag = name.rpartition(":")
+    if name and (folder := Path(name).expanduser()).is_dir():
+        _refuse_revision(source, folder)
+        return _local_repository(folder), tag
+    repo_id = _HUB_ADDRESS.sub("", name)
+    if isinstance(source.name, str) and _could_be_hub_id(repo_id, source.gguf_file or tag):
+        return _hub_repository(repo_id, source.revision), tag
+    raise FileNotFoundError(f"{source.name} does not exist")
+
+
+def _refuse_revision(source: Source, path: Path) -> None:
+    if source.revision is not None:
+        raise ValueError(f"revision picks a branch, a tag or a commit on the hub, but {path} is on this machine")
+
+
+def _tagged_file(repository: _Repository, tag: str) -> str:
+    """As in llama.cpp, the tag is a whole word of the name, in any case. So "F16" does not pick a BF16 file."""
+    models = _gguf_models(repository)
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    found = {model: set(re.split(r"[-./]", model.lower())) for model in models if tag and word.search(model)}
+    # "Q4_K_M" means the plain file, where there is a "UD-Q4_K_M" too.
+    plainest = [model for model, words in found.items() if not any(other < words for other in found.values())]
+    if len(plainest) == 1:
+        return _any_shard(repository, plainest[0])
+    if plainest:
+        choices = escape_control(", ".join(found))
+        raise ValueError(f"{repository.name} holds several {tag} files; pick one with gguf_file: {choices}")
+    choices = escape_control(", ".join(models)) or "none"
+    raise FileNotFoundError(f"{repository.name} has no GGUF file with the tag {tag!r}; its GGUF files are: {choices}")
+
+
+def _gguf_models(repository: _Repository) -> list[str]:
+    """Returns the first shard of each model."""
+    models = sorted({shard_names(file)[0] for file in repository.files if is_gguf_name(file)})
+    return [model for model in models if not _is_companion(repository, model)] or models
+
+
+def _any_shard(repository: _Repository, model: str) -> str:
+    """The first shard may be missing, which loading reports."""
+    return next(file for file in repository.files if shard_names(file)[0] == model)
+
+
 def _is_description(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _DESCRIPTIONS)
 
 
 def _fetch_gguf(repository: _Repository, name: str | None) -> Path:
-    models = sorted({shard_names(file)[0] for file in repository.files if is_gguf_name(file)})
-    models = [model for model in models if not _is_companion(repository, model)] or models
+    models = _gguf_models(repository)
     choices = escape_control(", ".join(models)) or "none"
     if name is None:
         if len(models) > 1:
-            raise ValueError(f"{repository.name} holds several GGUF files; pick one with gguf_file: {choices}")
-        name = next(file for file in repository.files if shard_names(file)[0] == models[0])
+            raise ValueError(
+                f"{repository.name} holds several GGUF files; pick one with a tag such as {repository.name}:Q4_K_M, "
+                f"or with gguf_file: {choices}"
+            )
+        name = _any_shard(repository, models[0])
     elif name not in repository.files:
         raise FileNotFoundError(f"{repository.name} has no file {name!r}; its GGUF files are: {choices}")
     path = repository.fetch(shard_names(name)) / name
@@ -138,28 +196,28 @@ def _could_be_hub_id(source: str, gguf_file: str | None) -> bool:
     return gguf_file is not None or not is_gguf_name(source)
 
 
-def _hub_repository(repo_id: str) -> _Repository:
+def _hub_repository(repo_id: str, revision: str | None) -> _Repository:
     import huggingface_hub as hub
 
     try:
-        files = hub.list_repo_files(repo_id)
+        files = hub.list_repo_files(repo_id, revision=revision)
     except Exception as error:  # Which errors mean "no connection" depends on the hub client's HTTP library.
         # As with transformers, a model that was downloaded before also loads without the hub.
-        if (snapshot := _cached_snapshot(repo_id)) is not None:
+        if (snapshot := _cached_snapshot(repo_id, revision)) is not None:
             return _local_repository(snapshot)
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(f"{repo_id} is not a file or folder, and the hub did not give it: {cause}") from error
 
     def fetch(names: list[str]) -> Path:
-        return Path(hub.snapshot_download(repo_id, allow_patterns=[glob.escape(name) for name in names]))
+        return Path(hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(map(glob.escape, names))))
 
     return _Repository(repo_id, files, fetch)
 
 
-def _cached_snapshot(repo_id: str) -> Path | None:
+def _cached_snapshot(repo_id: str, revision: str | None) -> Path | None:
     import huggingface_hub as hub
 
     try:
-        return Path(hub.snapshot_download(repo_id, allow_patterns=[], local_files_only=True))
+        return Path(hub.snapshot_download(repo_id, revision=revision, allow_patterns=[], local_files_only=True))
     except FileNotFoundError:
         return None

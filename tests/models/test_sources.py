@@ -20,20 +20,27 @@ class Hub:
         self.remote, self.cache, self.online = root / "remote", root / "cache", True
         self.remote.mkdir()
 
-    def list_repo_files(self, repo_id):
+    def list_repo_files(self, repo_id, *, revision):
         if not self.online:
             raise OfflineModeIsEnabled("the hub is out of reach")
-        return sorted(files_in(self.remote))
+        assert repo_id == "some/repository"
+        return sorted(files_in(at_revision(self.remote, revision)))
 
-    def snapshot_download(self, repo_id, *, allow_patterns, local_files_only=False):
+    def snapshot_download(self, repo_id, *, revision, allow_patterns, local_files_only=False):
+        remote, cache = at_revision(self.remote, revision), at_revision(self.cache, revision)
         if local_files_only:
-            if not self.cache.exists():
+            if not cache.exists():
                 raise LocalEntryNotFoundError(repo_id)
-            return self.cache
-        for name in filter_repo_objects(self.list_repo_files(repo_id), allow_patterns=allow_patterns):
-            (self.cache / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.remote / name, self.cache / name)
-        return self.cache
+            return cache
+        names = self.list_repo_files(repo_id, revision=revision)
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
+            (cache / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / name, cache / name)
+        return cache
+
+
+def at_revision(folder, revision):
+    return folder if revision is None else folder.with_name(f"{folder.name}-{revision}")
 
 
 def files_in(folder):
@@ -103,6 +110,70 @@ def test_companions_are_not_downloaded(hub, model):
     write_companions(hub.remote, model)
     assert load_tokenizer("some/repository").tokenize("hi") == ["hi"]
     assert files_in(hub.cache) == {model}
+
+
+TAGGED = [
+    *("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "m.f16.gguf", "m-UD-IQ2_M.gguf"),
+    *("Q8_0/m-Q8_0-00001-of-00001.gguf", "a-Q5_0.gguf", "b-Q5_0.gguf", "mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf"),
+]
+
+
+def write_tagged(folder):
+    """Each file's chat template is its name, which tells what was loaded."""
+    (folder / "Q8_0").mkdir(parents=True)
+    for name in TAGGED:
+        kind = "mmproj" if name.startswith("mmproj") else "model"
+        write_gguf(folder / name, {}, byte_level_keys() | {"tokenizer.chat_template": name, "general.type": kind})
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("Q4_K_M", "m-Q4_K_M.gguf"),
+        ("q4_k", "m-Q4_K.gguf"),
+        ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("IQ2_M", "m-UD-IQ2_M.gguf"),
+        ("F16", "m.f16.gguf"),
+        ("Q8_0", "Q8_0/m-Q8_0-00001-of-00001.gguf"),
+        ("a-Q5_0.gguf", "a-Q5_0.gguf"),
+    ],
+)
+def test_a_tag_picks_a_file(hub, tag, expected):
+    write_tagged(hub.remote)
+    for name in ("some/repository", "hf.co/some/repository", hub.remote):
+        assert load_tokenizer(f"{name}:{tag}").chat_template == expected
+    assert files_in(hub.cache) == {expected}
+
+
+def test_a_tag_that_picks_no_one_file(hub):
+    write_tagged(hub.remote)
+    with pytest.raises(ValueError, match=r"several Q5_0 files.*: a-Q5_0\.gguf, b-Q5_0\.gguf$"):
+        load_model("some/repository:Q5_0")
+    for tag in ("Q4", ""):
+        with pytest.raises(FileNotFoundError, match=rf"no GGUF file with the tag '{tag}'.* m-Q4_K_M\.gguf"):
+            load_model(f"some/repository:{tag}")
+    with pytest.raises(ValueError, match="takes no gguf_file"):
+        load_model("some/repository:F16", gguf_file="m-BF16.gguf")
+    assert not hub.cache.exists()
+
+
+def test_a_path_with_a_colon_has_no_tag(tmp_path):
+    (folder := tmp_path / "m:Q4_0").mkdir()
+    write_gguf(folder / "a:b.gguf", {}, byte_level_keys())
+    assert load_tokenizer(str(folder)).tokenize("hi") == load_tokenizer(f"{folder}/a:b.gguf").tokenize("hi") == ["hi"]
+
+
+def test_a_revision_has_its_own_files(hub):
+    write_gguf(hub.remote / "m-Q4_K_M.gguf", {}, byte_level_keys() | {"tokenizer.chat_template": "newest"})
+    write_tagged(at_revision(hub.remote, "v1"))
+    for hub.online in (True, False):
+        assert load_tokenizer("some/repository:Q4_K_M").chat_template == "newest"
+        assert load_tokenizer("some/repository:Q4_K_M", revision="v1").chat_template == "m-Q4_K_M.gguf"
+    with pytest.raises(FileNotFoundError, match="out of reach"):
+        load_model("some/repository", revision="v2")
+    for local in (hub.remote, hub.remote / "m-Q4_K_M.gguf"):
+        with pytest.raises(ValueError, match="is on this machine"):
+            load_model(local, revision="v1")
 
 
 def test_a_folder_without_a_model(tmp_path):
