@@ -123,7 +123,7 @@ def write_tagged(folder):
     (folder / "Q8_0").mkdir(parents=True)
     for name in TAGGED:
         kind = "mmproj" if name.startswith("mmproj") else "model"
-        write_gguf(folder / name, {}, byte_level_keys() | {"tokenizer.chat_template": name, "general.type": kind})
+        write_gguf(folder / name, {}, {"general.type": kind} | byte_level_keys() | {"tokenizer.chat_template": name})
 
 
 @pytest.mark.parametrize(
