@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig
@@ -25,6 +26,10 @@ class Checkpoint:
     read: Callable[[str, Stored, Staging], torch.Tensor]
     # This maps a parameter's tensor, if it is an embedding that should stay in its file.
     map: Callable[[str, Stored], MappedMatrix | None] = lambda parameter, tensor: None
+    # The rest comes of an mmproj file: the processor's settings, and the tokens that it asks the tokenizer for.
+    mmproj: Path | None = None
+    processor: Mapping[str, Any] = field(default_factory=dict)
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
 
 
 @contextmanager

@@ -84,7 +84,9 @@ def language_model_config(path: Path, config_dict: Mapping[str, Any]) -> PreTrai
     _validated(path, config_dict, CONFIG_MAPPING["gemma3"])
     if not isinstance(text := config_dict.get("text_config"), dict):
         raise FormatError(f"{path}: text_config must be an object, not {text!r:.60}")
-    return model_config(path, text | {"model_type": "gemma3_text"})
+    # The output layer belongs to the outer model, so that one's config says whether it is tied.
+    is_tied = config_dict.get("tie_word_embeddings", True)
+    return model_config(path, text | {"model_type": "gemma3_text", "tie_word_embeddings": is_tied})
 
 
 def set_tying(config: PreTrainedConfig, is_tied: bool) -> None:

@@ -15,6 +15,7 @@ from gllm_ext._checkpoints.safetensors import schemes
 from gllm_ext._checkpoints.safetensors.reader import INDEX_FILE, SINGLE_FILE, entry_file, indexed_shards
 from gllm_ext._core.errors import FormatError
 from gllm_ext._core.text import escape_control
+from gllm_ext._models.mmproj_names import choose_mmproj
 
 _USUAL_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # These are read only where there is no tokenizer.json, so saving need not remove them.
@@ -25,6 +26,7 @@ TOKENIZER_FILES = (
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 TEMPLATES_FOLDER = "additional_chat_templates"
 POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers says here how tokens' states make one embedding.
 
@@ -34,6 +36,7 @@ _DESCRIPTIONS = (
     "generation_config.json",
     *TOKENIZER_FILES,
     *OLDER_VOCABULARY_FILES,
+    *PROCESSOR_FILES,
     f"{TEMPLATES_FOLDER}/*.jinja",
     "*.safetensors.index.json",
     *schemes.FILES,
@@ -68,24 +71,50 @@ class _Repository:
 
 def locate(source: Source, *, safetensors: bool = True) -> Path:
     """Returns a GGUF file, or a folder of safetensors, whose weights are downloaded only if `safetensors` is set."""
-    path, gguf_file = Path(source.name).expanduser(), source.gguf_file
-    if path.is_file():
-        if gguf_file is not None:
-            raise ValueError(f"gguf_file picks a file in a folder or hub repository, but {path} is a file itself")
-        _refuse_revision(source, path)
+    if (path := _as_file(source)) is not None:
         return path
-    repository, tag = _open_repository(source)
+    repository, name = _choose_model(source)
+    return _fetch_folder(repository, safetensors) if name is None else _fetch_gguf(repository, name)
+
+
+def locate_with_mmproj(
+    source: Source, mmproj: str | os.PathLike[str] | None, *, safetensors: bool = True
+) -> tuple[Path, Path | None]:
+    """Returns what `locate` does, and a GGUF model's mmproj file. If that is missing, nothing is downloaded."""
+    path = _as_file(source)
+    repository, name = _choose_model(source) if path is None else (_local_repository(path.parent, False), path.name)
+    if name is None:
+        if mmproj is not None:
+            raise ValueError(f"mmproj goes with a GGUF model, but {repository.name} holds safetensors")
+        return _fetch_folder(repository, safetensors), None
+    projector = _fetch_mmproj(repository, name, mmproj)
+    return path or _fetch_gguf(repository, name), projector
+
+
+def _as_file(source: Source) -> Path | None:
+    if not (path := Path(source.name).expanduser()).is_file():
+        return None
+    if source.gguf_file is not None:
+        raise ValueError(f"gguf_file picks a file in a folder or hub repository, but {path} is a file itself")
+    _refuse_revision(source, path)
+    return path
+
+
+def _choose_model(source: Source) -> tuple[_Repository, str | None]:
+    """Returns the repository and the name of a GGUF file in it, or None for its safetensors."""
+    (repository, tag), gguf_file = _open_repository(source), source.gguf_file
     if tag is not None:
         if gguf_file is not None:
             raise ValueError(f"{source.name} names a GGUF file already, so it takes no gguf_file")
         gguf_file = tag if is_gguf_name(tag) else _tagged_file(repository, tag)
 
+    has_only_gguf = any(map(is_gguf_name, repository.files)) and entry_file(repository.files) is None
+    return repository, _choose_gguf(repository, gguf_file) if gguf_file is not None or has_only_gguf else None
+
+
+def _fetch_folder(repository: _Repository, safetensors: bool) -> Path:
     entry = entry_file(repository.files)
-    has_safetensors = entry is not None
-    has_gguf = any(map(is_gguf_name, repository.files))
-    if gguf_file is not None or (has_gguf and not has_safetensors):
-        return _fetch_gguf(repository, gguf_file)
-    if safetensors and not has_safetensors:
+    if safetensors and entry is None:
         is_pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in repository.files)
         advice = "; pickled weights are never opened, so convert them to safetensors" if is_pickled else ""
         raise FormatError(f"{repository.name} holds no GGUF file, no {SINGLE_FILE} and no {INDEX_FILE}{advice}")
@@ -99,7 +128,7 @@ def locate(source: Source, *, safetensors: bool = True) -> Path:
 def _open_repository(source: Source) -> tuple[_Repository, str | None]:
     """Returns the folder or hub repository, and the tag after its name."""
     name, tag = os.fspath(source.name), None
-    if ":" in name.rpartition("/")[2] and not Path(name).expanduser().exists():
+    if ":" in _HUB_ADDRESS.sub("", name) and not Path(name).expanduser().exists():
         name, _, tag = name.rpartition(":")
     if name and (folder := Path(name).expanduser()).is_dir():
         _refuse_revision(source, folder)
@@ -146,7 +175,7 @@ def _is_description(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _DESCRIPTIONS)
 
 
-def _fetch_gguf(repository: _Repository, name: str | None) -> Path:
+def _choose_gguf(repository: _Repository, name: str | None) -> str:
     models = _gguf_models(repository)
     choices = escape_control(", ".join(models)) or "none"
     if name is None:
@@ -158,10 +187,40 @@ def _fetch_gguf(repository: _Repository, name: str | None) -> Path:
         name = _any_shard(repository, models[0])
     elif name not in repository.files:
         raise FileNotFoundError(f"{repository.name} has no file {name!r}; its GGUF files are: {choices}")
+    return name
+
+
+def _fetch_gguf(repository: _Repository, name: str) -> Path:
     path = repository.fetch(shard_names(name)) / name
     if not path.is_file():
         raise FormatError(f"{path} is not a regular file")
     return path
+
+
+def _fetch_mmproj(repository: _Repository, model: str, given: str | os.PathLike[str] | None) -> Path:
+    if isinstance(given, str) and given in repository.files:
+        return _fetch_gguf(repository, given)
+    if given is not None and (path := Path(given).expanduser()).is_file():
+        return path
+    candidates = [file for file in repository.files if is_gguf_name(file) and _is_mmproj(repository, file)]
+    if given is not None:
+        choices = escape_control(", ".join(candidates)) or "none"
+        raise FileNotFoundError(f"{given} is no file here or in {repository.name}, whose mmproj files are: {choices}")
+    if not candidates:
+        raise FileNotFoundError(
+            f"{repository.name} has no mmproj file, in which the vision tower of {escape_control(model)} would be; "
+            "if it is elsewhere, pass its path as mmproj"
+        )
+    return _fetch_gguf(repository, choose_mmproj(repository.name, model, candidates))
+
+
+def _is_mmproj(repository: _Repository, file: str) -> bool:
+    if repository.is_local:
+        with suppress(
+            FormatError, OSError
+        ):  # A damaged file is judged by its name, and loading it tells what is wrong.
+            return read_general_keys(repository.fetch([]) / file).get("general.architecture") == "clip"
+    return "mmproj" in file.rpartition("/")[2].lower()
 
 
 def _is_companion(repository: _Repository, file: str) -> bool:
@@ -178,9 +237,9 @@ def _is_companion(repository: _Repository, file: str) -> bool:
     return False
 
 
-def _local_repository(folder: Path) -> _Repository:
+def _local_repository(folder: Path, subfolders: bool = True) -> _Repository:
     # A repository may keep the shards of each quantization together, one level down.
-    paths = [*folder.glob("*"), *folder.glob("*/*.[gG][gG][uU][fF]")]
+    paths = [*folder.glob("*"), *(folder.glob("*/*.[gG][gG][uU][fF]") if subfolders else ())]
     files = sorted(path.relative_to(folder).as_posix() for path in paths)
     return _Repository(str(folder), files, lambda _: folder, is_local=True)
 

@@ -86,7 +86,7 @@ def test_a_gemma3_keeps_its_tower_on_request(tmp_path):
     inputs = {"input_ids": ids, "token_type_ids": (ids == 7).long(), "pixel_values": torch.randn(1, 3, 16, 16)}
     model = load_model(tmp_path, vision=True)
     torch.testing.assert_close(model(**inputs).logits, original(**inputs).logits, rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match="vision=True needs safetensors"):
+    with pytest.raises(FileNotFoundError, match="has no mmproj file"):
         load_model(tiny_model("gemma3").f32, vision=True)
 
 

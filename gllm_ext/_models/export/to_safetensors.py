@@ -11,7 +11,7 @@ from gllm_ext._checkpoints.safetensors.packed import needs_method, write_packed
 from gllm_ext._checkpoints.safetensors.reader import INDEX_FILE
 from gllm_ext._models.export.contents import Contents
 from gllm_ext._models.overwrite import WEIGHTS_FILE, check_folder, record_of
-from gllm_ext._models.sources import TEMPLATES_FOLDER, TOKENIZER_FILES
+from gllm_ext._models.sources import PROCESSOR_FILES, TEMPLATES_FOLDER, TOKENIZER_FILES
 
 
 def save_safetensors(contents: Contents, folder: Path, finish: Callable[[Path], None], *, overwrite: bool) -> None:
@@ -29,6 +29,9 @@ def save_safetensors(contents: Contents, folder: Path, finish: Callable[[Path], 
                 tokenizer.save_pretrained(temporary)
             except Exception as error:  # The tokenizers package has no narrower type for a full disk.
                 raise OSError(f"cannot write the tokenizer to {folder}: {error}") from error
+        if config.get_text_config() is not config:  # A language model that was taken alone has no use for them.
+            for name, content in contents.source_info.processor_files:
+                (temporary / name).write_bytes(content)
         config.to_json_file(temporary / "config.json")
         contents.generation_config.to_json_file(temporary / "generation_config.json")
         replaced = [path.name for path in temporary.iterdir()]
@@ -46,4 +49,6 @@ def _superseded(folder: Path, written: Collection[str]) -> list[str]:
     names += [path.name for path in folder.glob("*") if WEIGHTS_FILE.fullmatch(path.name)]
     if any(name in written for name in TOKENIZER_FILES):
         names += [*TOKENIZER_FILES, TEMPLATES_FOLDER]
+    if any(name in written for name in PROCESSOR_FILES):
+        names += PROCESSOR_FILES
     return names

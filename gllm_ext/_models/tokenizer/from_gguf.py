@@ -5,6 +5,7 @@ Unicode normalization, Llama 3's whole-word lookup, and whether a sentencepiece 
 """
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def gguf_tokenizer(path: Path) -> PreTrainedTokenizerBase:
     return tokenizer_of(Metadata(path, index_gguf(path)[0]))
 
 
-def tokenizer_of(metadata: Metadata) -> PreTrainedTokenizerBase:
+def tokenizer_of(metadata: Metadata, special_tokens: Mapping[str, str] | None = None) -> PreTrainedTokenizerBase:
+    """`special_tokens` names those that a processor asks its tokenizer for, such as `image_token`."""
     vocabulary = Vocabulary(metadata)
     if not vocabulary.tokens:
         raise metadata.error("it holds no tokenizer")
@@ -45,6 +47,8 @@ def tokenizer_of(metadata: Metadata) -> PreTrainedTokenizerBase:
             named["cls_token"] = named["bos_token"]
             backend.post_processor = _encoder_processor(vocabulary)
             settings["model_max_length"] = metadata.get("{arch}.context_length", int, None)
+        if special_tokens:
+            settings["extra_special_tokens"] = dict(special_tokens)
         if vocabulary.kind == "bert":
             settings["model_input_names"].insert(1, "token_type_ids")
 
