@@ -116,11 +116,8 @@ def pack_layers(
     since a warning may be set to raise.
     """
     check_precision(precision)
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    patterns = check_skip(module, skip)
     modules = dict(module.named_modules(remove_duplicate=False))
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in modules):
-            raise ValueError(f"skip names {pattern!r}, which matches no module")
     for name, layer in modules.items():  # PEFT's adapters are Linear layers too, but are there to be trained.
         patterns += (_join(name, adapter) for adapter in getattr(layer, "adapter_layer_names", ()))
 
@@ -171,6 +168,15 @@ def pack_layers(
         cause = f"they are not in plain Linear or Embedding layers, such as {largest}"
         messages.append(f"{fraction:.0%} of the weights are left unquantized, since {cause}")
     return patterns, messages
+
+
+def check_skip(module: Module, skip: Iterable[str]) -> list[str]:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    names = [name for name, _ in module.named_modules(remove_duplicate=False)]
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            raise ValueError(f"skip names {pattern!r}, which matches no module")
+    return patterns
 
 
 def check_recipe(format: Any, max_error: float | None) -> str:

@@ -10,8 +10,14 @@ from gllm_ext._core.options import check_precision
 from gllm_ext._nn.convert import check_recipe
 
 
+class _MethodName(str):
+    """diffusers takes a method's name for a member of an enum."""
+
+    value = property(str)
+
+
 class GllmConfig(QuantizationConfigMixin):
-    """Pass this to `from_pretrained` as `quantization_config`. Its arguments are those of `quantize_model`.
+    """Pass this to transformers' or diffusers' loaders as `quantization_config`. Its arguments are `quantize_model`'s.
 
     In a saved model, `format` is None if the weights were packed already when gllm_ext first read them.
     """
@@ -20,7 +26,7 @@ class GllmConfig(QuantizationConfigMixin):
         self, format: str | None, *, skip: Iterable[str] = (), precision: str = "auto", max_error: float | None = None
     ) -> None:
         check_precision(precision)
-        self.quant_method: Any = METHOD
+        self.quant_method: Any = _MethodName(METHOD)
         self.format = None if format is None and max_error is None else check_recipe(format, max_error)
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         if not all(isinstance(pattern, str) for pattern in self.skip):
@@ -32,6 +38,9 @@ class GllmConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         arguments = {key: value for key, value in config_dict.items() if key != "quant_method"}
         return super().from_dict(arguments, return_unused_kwargs, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"quant_method": METHOD}
 
     def __eq__(self, other: object) -> bool:
         # The base is a dataclass, which compares only the method.

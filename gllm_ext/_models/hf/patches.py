@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gllm_ext._checkpoints.safetensors.packed import METHOD
 from gllm_ext._tensor.tensor import QuantizedTensor
 
 
@@ -23,12 +24,18 @@ def patch_models(module: torch.nn.Module, new_quantizer: Callable[[], Any]) -> N
             continue
         if isinstance(model, base):
             quantizer = new_quantizer()
-            model.get_memory_footprint = _Footprint(model)
+            measure_packed_weights(model)
             if isinstance(earlier := getattr(model, "hf_quantizer", None), type(quantizer) | None):
                 quantizer.source_identities = getattr(earlier, "source_identities", None)
                 model.hf_quantizer = quantizer
                 continue
+        elif getattr(model, "quantization_method", None) == METHOD:  # diffusers' models have a quantizer of their own.
+            continue
         model.save_pretrained = _refuse_to_save
+
+
+def measure_packed_weights(model: Any) -> None:
+    model.get_memory_footprint = _Footprint(model)
 
 
 class _Footprint:

@@ -5,9 +5,11 @@ import copy
 import gguf
 import pytest
 import torch
+from huggingface_hub import PyTorchModelHubMixin
 from transformers.pytorch_utils import Conv1D
 
-from gllm_ext import QuantizedTensor, quantize_model
+from gllm_ext import QuantizedTensor, load_gguf, quantize_model
+from support.gguf_files import write_gguf
 from support.pretrained import float_model, logits
 from support.small_models import run_example
 from support.tiny_models import token_ids
@@ -53,18 +55,25 @@ def test_the_example_of_three_models(capsys):
     assert all(0 < move < 5 for move in moves)
 
 
-def test_a_gguf_file_in_a_diffusers_transformer(tmp_path):
-    example = run_example("diffusers_gguf.py")
-    model, expected = example["model"], example["original"]
-    for name, weight in expected.named_parameters():
-        assert isinstance(model.get_parameter(name), QuantizedTensor) == (weight.dim() == 2)
-        weight.data = rounded(weight) if weight.dim() == 2 else weight.half().float()
-    result = expected(*example["inputs"]).sample
-    # Activations are quantized to int8, which costs a matmul about 0.5%.
-    assert (example["result"] - result).norm() < 0.02 * result.norm()
+def test_a_gguf_file_is_a_state_dict_for_any_module(tmp_path):
+    def net():
+        return torch.nn.Sequential(torch.nn.Embedding(9, 32), torch.nn.Linear(32, 8, bias=False)).requires_grad_(False)
 
-    quantize_model(expected, "q8_0", precision="exact")
-    torch.testing.assert_close(expected(*example["inputs"]).sample, result, rtol=1e-4, atol=1e-4)
+    expected, model = net(), net()
+    blocks = {name: (gguf.quantize(weight.numpy(), Q8_0), Q8_0) for name, weight in expected.state_dict().items()}
+    model.load_state_dict(load_gguf(write_gguf(tmp_path / "net.gguf", blocks)).tensors, assign=True)
+    for name, weight in expected.named_parameters():
+        assert isinstance(model.get_parameter(name), QuantizedTensor)
+        weight.data = rounded(weight)
+    result = expected(torch.arange(9))
+    # Activations are quantized to int8, which costs a matmul about 0.5%.
+    assert (model(torch.arange(9)) - result).norm() < 0.02 * result.norm()
+
+
+def test_another_librarys_save_pretrained_is_refused(tmp_path):
+    class Net(torch.nn.Sequential, PyTorchModelHubMixin):
+        pass
+
     with pytest.raises(NotImplementedError, match="cannot write packed weights"):
-        expected.save_pretrained(tmp_path)
+        quantize_model(Net(torch.nn.Linear(32, 8)), "q8_0").save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
