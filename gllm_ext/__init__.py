@@ -19,7 +19,8 @@ from gllm_ext._models.extra import require_extra as _require_extra
 from gllm_ext._models.hf.quantize import quantize_model
 from gllm_ext._models.hf.registration import register_when_imported as _register_when_imported
 from gllm_ext._models.importance import Importance
-from gllm_ext._models.load import explain_model, load_model, load_tokenizer
+from gllm_ext._models.integrations import extend_when_imported as _extend_when_imported
+from gllm_ext._models.load import explain_model, load_model, load_processor, load_tokenizer
 from gllm_ext._models.save import save_model
 from gllm_ext._tensor.linear import linear
 from gllm_ext._tensor.quantize import quantize
@@ -46,6 +47,7 @@ __all__ = [
     "linear",
     "load_gguf",
     "load_model",
+    "load_processor",
     "load_tokenizer",
     "nn",
     "ops",
@@ -71,3 +73,4 @@ else:
 
 _migrations.install()
 _register_when_imported()
+_extend_when_imported()

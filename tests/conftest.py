@@ -1,4 +1,5 @@
 import os
+import os
 import re
 
 import pytest
@@ -12,6 +13,8 @@ from support import downloads  # noqa: E402
 from support.cards import MAIN_SM  # noqa: E402
 
 os.environ.setdefault("GLLM_CACHE_DIR", str(downloads.CACHE / "kernels"))
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test makes.
 
 
 @pytest.fixture(autouse=True)

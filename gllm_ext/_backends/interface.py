@@ -101,6 +101,9 @@ class Backend(Protocol):
         self, x: Tensor, weight: Weight, bias: Tensor | None, activation: str | None, precision: str, out: Tensor
     ) -> None: ...
 
+    def transposed_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        """`x @ weight`, of contiguous matrices, for a weight that has rows."""
+
     def grouped_linear(
         self, x: Tensor, weight: Weight, experts: int, ids: Tensor, repeats: int, precision: str, out: Tensor
     ) -> None:

@@ -49,3 +49,21 @@ def linear(x: Tensor, chunks: Chunks, bias: Tensor | None, activation: str | Non
             y = torch.addmm(bias[outputs], x, weights.T, out=destination)
         if not is_direct or activation is not None:
             out[:, outputs] = y if activation is None else ACTIVATION_FUNCTIONS[activation](y)
+
+
+def transposed_linear(
+    x: Tensor, dequantize: Callable[[Tensor, Tensor], None], out: Tensor, dtype: torch.dtype = torch.float32
+) -> None:
+    """`x @ weight`, multiplied in `dtype` and summed in f32. `dequantize(rows, chunk)` fills a chunk."""
+    chunk_rows = max(1, CHUNK_BYTES // (out.shape[1] * dtype.itemsize))
+    workspace = x.new_empty((min(chunk_rows, x.shape[1]), out.shape[1]), dtype=dtype)
+    acc = torch.zeros_like(out, dtype=torch.float32)
+    for rows, part in zip(
+        torch.arange(x.shape[1], device=x.device).split(chunk_rows), x.split(chunk_rows, 1), strict=True
+    ):
+        dequantize(rows, chunk := workspace[: len(rows)])
+        if dtype == torch.float32:
+            acc.addmm_(part.float(), chunk)
+        else:
+            acc += torch.mm(part, chunk, out_dtype=torch.float32)
+    out.copy_(acc)

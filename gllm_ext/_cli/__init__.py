@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from gllm_ext._cli import bench, calibrate, check, compile, generate, info, perplexity, quantize
+from gllm_ext._cli import bench, calibrate, chat, check, compile, generate, info, perplexity, quantize, serve
 from gllm_ext._cli.terminal import escaped_logs, printable
 from gllm_ext._core.errors import Error
 
@@ -15,6 +15,8 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "generate": generate,
+    "chat": chat,
+    "serve": serve,
     "quantize": quantize,
     "calibrate": calibrate,
     "perplexity": perplexity,

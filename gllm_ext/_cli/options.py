@@ -46,6 +46,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     group = parser.add_argument_group("model")
     group.add_argument("--quantize", metavar="FORMAT", help=f"quantize a float checkpoint to {RECIPE_HELP}")
+    group.add_argument("--adapter", metavar="ADAPTER", help="a PEFT folder or hub id, or a GGUF LoRA")
     group.add_argument("--device", default="cpu", help="where to run (default: %(default)s)")
     group.add_argument("--precision", default="auto", help=PRECISION_HELP)
     group.add_argument("--threads", type=positive_int, metavar="N", help=THREADS_HELP)
@@ -60,10 +61,15 @@ def load(arguments: argparse.Namespace) -> PreTrainedModel:
         gguf_file=arguments.gguf_file,
         revision=arguments.revision,
         quantize=arguments.quantize,
+        adapter=arguments.adapter,
         device=arguments.device,
         precision=arguments.precision,
         progress=True,
     )
+    if arguments.adapter is not None:
+        from gllm_ext._models.decoding.session import unwrapped
+
+        model = unwrapped(model)
     if not model.can_generate():
         raise ValueError(f"{arguments.source} is a {type(model).__name__}, which does not predict text")
     size = sum(parameter.nbytes for parameter in model.parameters())

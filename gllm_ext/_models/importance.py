@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # An expert's own tokens are joined by this many typical ones, so that a few cannot make most columns look unimportant.
 _PRIOR_TOKENS = 8
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.|$)")
+_REMEMBERED = "_gllm_importance"
 
 
 class Importance:
@@ -68,11 +70,25 @@ def as_importance(importance: object) -> Importance:
     return Importance.load(importance)
 
 
+def unwrapped_name(name: str) -> str:
+    """Returns the name that a module or a parameter had before PEFT wrapped its model and its layer."""
+    return _WRAPPERS.sub("", name)
+
+
+def remember_importance(model: Module, importance: Importance) -> None:
+    """Keeps it for adapters that are merged later, as plain tensors, which any release can unpickle."""
+    vars(model)[_REMEMBERED] = importance_by_weight(importance, model)
+
+
+def remembered_importance(model: Module) -> dict[str, Tensor]:
+    return vars(model).get(_REMEMBERED, {})  # type: ignore[no-any-return]
+
+
 def check_replaceable(path: Path, overwrite: bool) -> None:
     from gllm_ext._models.overwrite import check_gguf
 
     if not overwrite:
-        check_gguf(Path(os.path.realpath(path)), frozenset(), is_imatrix=True)
+        check_gguf(Path(os.path.realpath(path)), frozenset(), kind="imatrix")
 
 
 def file_tensors(model: Module) -> dict[str, FileTensor]:
@@ -89,7 +105,7 @@ def file_tensors(model: Module) -> dict[str, FileTensor]:
     join_of = {part: join for join in joins for part in join.rows}
     tensors = {}
     for name in (name for names in named_weights(model).values() for name in names):
-        plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")  # PEFT adds these.
+        plain = unwrapped_name(name)  # PEFT adds these.
         if (rule := rules.get(plain.replace(LANGUAGE_MODEL, "model."))) is not None:
             pieces, join = [piece.name for piece in rule.pieces if not piece.transposed], join_of.get(rule.name)
             others = [other for other in (join and join.name, rule.older) if other]
@@ -124,7 +140,14 @@ def importance_by_weight(importance: Importance, model: Module) -> dict[str, Ten
     for weight, matrix in packable_matrices(model, holders).items():
         names = holders[weight]
         keys = [(key, tensors[name].rule) for name in names if name in tensors for key in tensors[name].names]
-        key, rule = next(((key, rule) for key, rule in (*keys, (names[0], None)) if key in entries), (None, None))
+        key, rule = next(
+            (
+                (key, rule)
+                for key, rule in (*keys, (names[0], None), (unwrapped_name(names[0]), None))
+                if key in entries
+            ),
+            (None, None),
+        )
         if key is None:
             continue
         (sums, counts), columns, experts = entries[key], matrix.shape[-1], matrix.shape[:-2].numel()

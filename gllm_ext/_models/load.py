@@ -13,15 +13,15 @@ from gllm_ext._backends.registry import backend_for
 from gllm_ext._checkpoints.stored import TORCH_DTYPES
 from gllm_ext._core.options import COMPUTE_DTYPES, check_precision
 from gllm_ext._models.extra import require_extra
-from gllm_ext._models.importance import Importance, as_importance
+from gllm_ext._models.importance import Importance, as_importance, remember_importance
 from gllm_ext._models.parallel.tp_group import TPGroup
 from gllm_ext._models.precompile import load_kernels
-from gllm_ext._models.sources import Source, locate
+from gllm_ext._models.sources import Source, locate, locate_with_mmproj
 from gllm_ext._nn.mixes import recipe_name
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
     from gllm_ext._models.checkpoint import Checkpoint
 
@@ -39,8 +39,10 @@ def load_model(
     device_mesh: DeviceMesh | None = None,
     progress: bool = False,
     vision: bool = False,
+    mmproj: str | os.PathLike[str] | None = None,
     importance: Importance | str | os.PathLike[str] | None = None,
     requantize: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> PreTrainedModel:
     """Loads a transformers model whose weights stay packed. It is built empty and filled a tensor at a time.
 
@@ -57,9 +59,13 @@ def load_model(
         cache_dtype: a float type or "q8_0", for the KV cache.
         device_mesh: ranks that each take a shard of every matrix. All must load, and call, the model alike.
         progress: whether to show a progress bar, if standard error is a terminal.
-        vision: whether a Gemma 3 keeps its vision tower. Other models always keep theirs.
-        importance: what `calibrate` returns, or the path of an importance matrix, for `quantize`.
+        vision: whether a GGUF model gets the vision tower in the mmproj file beside it, and whether a Gemma 3 from
+            safetensors keeps its own. Other safetensors always keep theirs.
+        mmproj: the path of that file, or its name in the folder or hub repository. It implies `vision`.
+        importance: what `calibrate` returns, or the path of an importance matrix, for `quantize` and for
+            merging an adapter.
         requantize: whether `quantize` may also take matrices that are quantized already, which adds to their error.
+        adapter: a PEFT folder or hub id, or a GGUF LoRA. The result is then a PeftModel, with the adapter frozen.
 
     Raises:
         FormatError: the checkpoint is damaged, incomplete or of an unsupported architecture.
@@ -72,8 +78,8 @@ def load_model(
             device = tp_group.check_device(device)
         if dtype is not None and dtype not in COMPUTE_DTYPES:
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
-        if quantize is None and (importance is not None or requantize):
-            raise ValueError("importance and requantize go with quantize, which names a format or a mix")
+        if quantize is None and requantize:
+            raise ValueError("requantize goes with quantize, which names a format or a mix")
         name = None if quantize is None else recipe_name(quantize)
         importance = None if importance is None else as_importance(importance)
         check_precision(precision)
@@ -84,9 +90,16 @@ def load_model(
 
         from gllm_ext._models.load_weights import Recipe, load_weights
         from gllm_ext._models.parallel.sharding import Sharding
-        from gllm_ext._models.source_info import attach_source_info, read_source_info
+        from gllm_ext._models.source_info import attach_source_info, name_model, read_source_info
 
-        checkpoint = open_checkpoint(Source(source, gguf_file, revision), vision=vision)
+        if adapter is not None:
+            if tp_group is not None:
+                raise ValueError("a model that is split across processes takes no adapter; merge it and save that")
+            require_extra("train")
+            from gllm_ext._models.adapters.loading import locate_adapter, with_adapter
+
+            adapter = locate_adapter(adapter)
+        checkpoint = open_checkpoint(Source(source, gguf_file, revision), vision=vision, mmproj=mmproj)
         # This is read before the tensors, whose reading notices a file that has changed.
         source_info = read_source_info(checkpoint)
         dtype = dtype or default_dtype(device)
@@ -103,7 +116,11 @@ def load_model(
             sharding=sharding,
         )
         attach_source_info(model, source_info)
+        name_model(model, Source(source, gguf_file, revision), checkpoint.path)
+        if importance is not None and sharding is None:
+            remember_importance(model, importance)
         load_kernels(model, precision, cache_dtype)
+        model = model if adapter is None else with_adapter(model, adapter)
     if sharding is not None:
         sharding.check_agreement()
     return model
@@ -146,6 +163,26 @@ def open_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     return folder_tokenizer(path) if path.is_dir() else gguf_tokenizer(path)
 
 
+def load_processor(
+    source: str | os.PathLike[str],
+    *,
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    mmproj: str | os.PathLike[str] | None = None,
+) -> ProcessorMixin:
+    """Loads the transformers processor, for text and images, of the model that `load_model(vision=True)` finds."""
+    require_extra()
+
+    from gllm_ext._models.from_gguf import gguf_processor
+    from gllm_ext._models.tokenizer.from_folder import folder_tokenizer
+    from gllm_ext._models.vision.processor import build_processor, folder_settings
+
+    path, projector = locate_with_mmproj(Source(source, gguf_file, revision), mmproj, safetensors=False)
+    if projector is not None:
+        return gguf_processor(path, projector)
+    return build_processor(path, folder_settings(path), folder_tokenizer(path))
+
+
 def formats_of_checkpoint(source: Source, quantize: str | None) -> tuple[dict[str, str | None], PreTrainedConfig]:
     """Returns the format that `load_model` would leave each parameter in, and the config. No weight is read.
 
@@ -163,11 +200,11 @@ def formats_of_checkpoint(source: Source, quantize: str | None) -> tuple[dict[st
     return formats | formats_to_pack(model, stored, Recipe(recipe)), model.config
 
 
-def open_checkpoint(source: Source, *, vision: bool = False) -> Checkpoint:
+def open_checkpoint(
+    source: Source, *, vision: bool = False, mmproj: str | os.PathLike[str] | None = None
+) -> Checkpoint:
     from gllm_ext._models.from_gguf import gguf_checkpoint
     from gllm_ext._models.from_safetensors import safetensors_checkpoint
 
-    path = locate(source)
-    if vision and not path.is_dir():
-        raise ValueError(f"vision=True needs safetensors, since only the language model of {path} can be loaded")
-    return safetensors_checkpoint(path, vision=vision) if path.is_dir() else gguf_checkpoint(path)
+    path, projector = locate_with_mmproj(source, mmproj) if vision or mmproj is not None else (locate(source), None)
+    return safetensors_checkpoint(path, vision=vision) if path.is_dir() else gguf_checkpoint(path, projector)

@@ -21,6 +21,7 @@ from gllm_ext._core.text import abridged
 from gllm_ext._models.sources import TEMPLATES_FOLDER, TOKENIZER_FILES
 
 WEIGHTS_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+_KINDS = {"model": "a model", "imatrix": "an importance matrix", "adapter": "an adapter"}  # by `general.type`
 _FILES_KEY = "gllm_ext.files"
 # These are written with any weights, also by `save_pretrained`, which gives us no chance to record them.
 _CONFIGURATIONS = ("config.json", "generation_config.json")
@@ -37,14 +38,14 @@ def record_of(temporary: Path, folder: Path, replaced: Collection[str]) -> dict[
     return {_FILES_KEY: json.dumps({name: _digest(path) for name, path in paths.items()})}
 
 
-def check_gguf(path: Path, source: Identities, *, is_imatrix: bool = False) -> None:
+def check_gguf(path: Path, source: Identities, *, kind: str = "model") -> None:
     if not path.exists() or path.is_dir():  # Writing reports a folder, which no option would let it replace.
         return
     _check_source(path, [path], source)
     if not (_is_empty(path) or _is_our_gguf(path)):
         _refuse(f"{path} exists, and is not a file that gllm_ext wrote")
-    if not _is_empty(path) and is_imatrix != (read_header(path).metadata.get("general.type") == "imatrix"):
-        _refuse(f"{path} exists, and is {'a model' if is_imatrix else 'an importance matrix'}")
+    if not _is_empty(path) and (found := read_header(path).metadata.get("general.type", "model")) != kind:
+        _refuse(f"{path} exists, and is {_KINDS.get(found, 'another kind of file')}")
 
 
 def check_folder(folder: Path, replaced: Collection[str], temporary: Path, source: Identities) -> None:

@@ -1,5 +1,6 @@
 """Keeps what saving a model needs of its source in memory, since the source may be gone or replaced by then."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,11 @@ from gllm_ext._checkpoints.gguf.header import parse_metadata
 from gllm_ext._checkpoints.gguf.reader import shard_names
 from gllm_ext._checkpoints.gguf.writer import LOSSLESS, Entries, is_writable
 from gllm_ext._checkpoints.identity import Identities, identities_of
-from gllm_ext._checkpoints.json_files import read_json_object
+from gllm_ext._checkpoints.json_files import check_small_file, read_json_object
 from gllm_ext._checkpoints.stored import StoredExperts, StoredTensor
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.gguf.metadata import Metadata
-from gllm_ext._models.sources import POOLING_FILE, VOCABULARY_FILES
+from gllm_ext._models.sources import POOLING_FILE, PROCESSOR_FILES, VOCABULARY_FILES, Source
 from gllm_ext._models.tokenizer.files import tokenizer_paths
 from gllm_ext._models.tokenizer.from_folder import folder_tokenizer
 from gllm_ext._models.tokenizer.from_gguf import tokenizer_of
@@ -31,6 +32,8 @@ class SourceInfo:
     types: frozenset[str] = frozenset()  # of a GGUF file's tensors
     identities: Identities = frozenset()  # of the files that hold the weights, which saving spares
     pooling: str | None = None  # of a folder's embeddings, by sentence-transformers' name
+    processor_files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
+    special_tokens: tuple[tuple[str, str], ...] = ()  # that the processor of a GGUF model asks its tokenizer for
 
     @property
     def name(self) -> str | None:
@@ -48,7 +51,7 @@ class SourceInfo:
         entries = parse_metadata(self.header, self.path) if self.header else {}
         values = {key: entry.value for key, entry in entries.items() if is_writable(entry)}
         if "tokenizer.ggml.tokens" in values:
-            return tokenizer_of(Metadata(self.path, values))
+            return tokenizer_of(Metadata(self.path, values), dict(self.special_tokens))
         if not self.files:
             return None
         with tempfile.TemporaryDirectory(prefix="gllm_ext-") as folder:
@@ -69,7 +72,7 @@ def read_source_info(checkpoint: Checkpoint) -> SourceInfo:
         member
         for tensor in checkpoint.tensors.values()
         for member in (tensor.members if isinstance(tensor, StoredExperts) else [tensor])
-        if isinstance(member, StoredTensor)
+        if isinstance(member, StoredTensor) and member.path != (checkpoint.mmproj and checkpoint.mmproj.absolute())
     ]
     if any(tensor.path != path for tensor in tensors):  # Only the first shard has the metadata.
         path = path.with_name(shard_names(path.name)[0])
@@ -77,11 +80,26 @@ def read_source_info(checkpoint: Checkpoint) -> SourceInfo:
         header = file.read(min((tensor.offset for tensor in tensors if tensor.path == path), default=-1))
     types = frozenset(tensor.type for tensor in tensors)
     identities = identities_of([path, *{tensor.path for tensor in checkpoint.tensors.values()}])
-    return SourceInfo(path, header=header, types=types, identities=identities)
+    source_info = SourceInfo(path, header=header, types=types, identities=identities)
+    if checkpoint.mmproj is None:
+        return source_info
+    settings = PROCESSOR_FILES[0], json.dumps(checkpoint.processor, indent=2).encode()
+    return replace(source_info, processor_files=(settings,), special_tokens=tuple(checkpoint.special_tokens.items()))
 
 
 def attach_source_info(model: PreTrainedModel, source_info: SourceInfo) -> None:
     setattr(model, _ATTRIBUTE, source_info)
+
+
+def name_model(model: PreTrainedModel, source: Source, path: Path) -> None:
+    """Records the name by which PEFT and trainers open a model again. A hub id cannot tell them a revision."""
+    snapshot = next((folder for folder in (path, *path.parents) if folder.parent.name == "snapshots"), None)
+    name = str(path.absolute())
+    if snapshot is not None and source.revision is None and not Path(source.name).expanduser().exists():
+        repo_id = snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
+        name = repo_id if path == snapshot else f"{repo_id}:{path.relative_to(snapshot).as_posix()}"
+    model.name_or_path = model.config.name_or_path = name
+    model.config.architectures = [type(model).__name__]
 
 
 def source_info_of(model: PreTrainedModel) -> SourceInfo:
@@ -98,7 +116,17 @@ def _folder_source_info(folder: Path) -> SourceInfo:
     has_tokenizer = any((folder / name).is_file() for name in VOCABULARY_FILES)
     paths = tokenizer_paths(folder) if has_tokenizer else []
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return SourceInfo(folder, files, identities=identities_of(folder.glob("*.safetensors")), pooling=_pooling(folder))
+    identities = identities_of(folder.glob("*.safetensors"))
+    return SourceInfo(
+        folder, files, identities=identities, pooling=_pooling(folder), processor_files=_processor(folder)
+    )
+
+
+def _processor(folder: Path) -> tuple[tuple[str, bytes], ...]:
+    paths = [path for name in PROCESSOR_FILES if (path := folder / name).is_file()]
+    for path in paths:
+        check_small_file(path)
+    return tuple((path.name, path.read_bytes()) for path in paths)
 
 
 def _pooling(folder: Path) -> str | None:

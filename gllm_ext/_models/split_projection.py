@@ -59,3 +59,17 @@ def split_projections(model: torch.nn.Module, is_stored: Callable[[str], bool]) 
         elif hasattr(layer, "kv_b_proj") and is_stored(f"{name}.kv_b_proj.keys.weight"):
             sizes = layer.num_heads, layer.kv_lora_rank, layer.qk_nope_head_dim, layer.v_head_dim
             layer.kv_b_proj = SplitLatentProjection(*sizes, layer.kv_b_proj.weight.dtype)
+
+
+def join_projections(model: torch.nn.Module) -> None:
+    """Gives transformers' one linear layer back to each split projection, whose halves must hold floats."""
+    for name, split in list(model.named_modules()):
+        if isinstance(split, SplitProjection | SplitLatentProjection):
+            last: Any = list(split.children())[-1]
+            if not all(type(half) is torch.nn.Linear for half in split.children()):
+                raise ValueError(f"{name} has an adapter on one of its halves, so merge that first")
+            with torch.no_grad():
+                weight = split(torch.eye(last.weight.shape[1]).to(last.weight)).T.contiguous()
+            joined = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta").train(split.training)
+            joined.weight = torch.nn.Parameter(weight, False)
+            model.set_submodule(name, joined)

@@ -4,7 +4,8 @@ Here experts always have `gate_proj`, `up_proj` and `down_proj`, as `[experts, o
 their formats may differ. Experts without a gate lack the first, and a bias is named like `up_proj_bias`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn import Module, Parameter, ParameterList
 from gllm_ext._nn.layers import Experts
 from gllm_ext._tensor import ops
 from gllm_ext._tensor.linear import linear
+from gllm_ext._tensor.weights import floats_of
 
 BIAS = "_bias"
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "weight")
@@ -71,7 +73,7 @@ class ModelExperts(Experts):
         is_concatenated = getattr(self, "is_concatenated", True)
         return self.original._apply_gate(self, torch.stack([gate, up], 1 if is_concatenated else 2).flatten(1))
 
-    def _project(self, x: Tensor, name: str, ids: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor, name: str, ids: Tensor) -> Tensor:
         weights = getattr(self, name)
         if isinstance(weights, ParameterList):
             x = x if x.dim() == 3 else x[:, None].expand(-1, ids.shape[1], -1)
@@ -81,7 +83,7 @@ class ModelExperts(Experts):
                     raise IndexError(f"expert {expert} is not among the {len(weights)}")
                 y[ids == expert] = linear(x[ids == expert], weights[expert], precision=self.precision).to(y.dtype)
         else:
-            y = super()._project(x, name, ids)
+            y = super()._multiply(x, name, ids)
         bias = getattr(self, name + BIAS, None)
         return y if bias is None else y + bias[ids].to(y.dtype)
 
@@ -142,9 +144,7 @@ def expert_sources(module: Module) -> dict[str, Source]:
     is_transposed = getattr(module, "is_transposed", kind == "Llama4TextExperts")
     sources = {}
     if "gate_up_proj" in own:
-        inner = layer.gate_up_proj.shape[2 if is_transposed else 1] // 2
-        halves = slice(0, inner), slice(inner, 2 * inner)
-        gate, up = halves if getattr(module, "is_concatenated", True) else (slice(0, None, 2), slice(1, None, 2))
+        gate, up = _halves(module, layer.gate_up_proj.shape[2 if is_transposed else 1] // 2)
         sources["gate_proj"] = Source("gate_up_proj", gate, is_transposed)
         sources["up_proj"] = Source("gate_up_proj", up, is_transposed)
     sources |= {name: Source(name, is_transposed=is_transposed) for name in _PROJECTIONS if name in own}
@@ -163,6 +163,70 @@ def expert_weights(module: Module) -> dict[str, Tensor]:
     """Returns the projections of a module of experts, ours or transformers'. Any other module has none."""
     own = dict(module.named_parameters()) if isinstance(module, Experts) else expert_views(module)
     return {name: weight for name, weight in own.items() if name.partition(".")[0] in _PROJECTIONS}
+
+
+def original_sources(module: Module) -> dict[str, Source]:
+    """Says where transformers keeps each projection of a module of experts, which may be ours or its own."""
+    if not isinstance(module, Experts):
+        return expert_sources(module)
+    is_transposed = getattr(module, "is_transposed", isinstance(module, BatchedExperts))
+    sources = {name: Source(name, is_transposed=is_transposed) for name in _PROJECTIONS if hasattr(module, name)}
+    if "gate_proj" in sources and not isinstance(module, SharedExperts):
+        halves = _halves(module, _shape_of(module.gate_proj)[1])
+        sources |= {
+            key: Source("gate_up_proj", rows, is_transposed) for key, rows in zip(_PROJECTIONS, halves, strict=False)
+        }
+    return sources
+
+
+def original_shapes(experts: Experts) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of transformers' parameters, in its order."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for key, source in original_sources(experts).items():
+        count, rows, columns = _shape_of(getattr(experts, key))
+        rows *= 1 if source.rows == slice(None) else 2
+        shapes[source.name] = (count, columns, rows) if source.is_transposed else (count, rows, columns)
+    return shapes
+
+
+def original_floats(experts: Experts, name: str, dtype: torch.dtype, empty: Module | None = None) -> Tensor:
+    """Returns one of transformers' parameters, as its module `empty` has it if that is given."""
+    shape = original_shapes(experts)[name] if empty is None else empty.get_parameter(name).shape
+    floats = torch.empty(shape, dtype=dtype, device=next(experts.parameters()).device)
+    for key, source in original_sources(experts if empty is None else empty).items():
+        if source.name == name:
+            held = getattr(experts, key)
+            for view, weight in (
+                [(source.view(floats), held)]
+                if isinstance(held, Tensor)
+                else zip(source.view(floats), held, strict=True)
+            ):
+                view.copy_(floats_of(weight))
+    return floats
+
+
+@contextmanager
+def with_parameters(experts: Experts, parameters: Mapping[str, Parameter]) -> Iterator[None]:
+    """Shows other code these parameters in the place of the packed projections that they stand for."""
+    own, lists = experts._parameters, experts._modules
+    hidden = {key for key, source in original_sources(experts).items() if source.name in parameters}
+    experts._parameters = {**parameters, **{name: each for name, each in own.items() if name not in hidden}}
+    experts._modules = {name: each for name, each in lists.items() if name not in hidden}
+    try:
+        yield
+    finally:
+        experts._parameters, experts._modules = own, lists
+
+
+def _shape_of(projection: Any) -> tuple[int, ...]:
+    return tuple(projection.shape if isinstance(projection, Tensor) else (len(projection), *projection[0].shape))
+
+
+def _halves(module: Module, inner: int) -> tuple[slice, slice]:
+    """Returns the rows of gate and of up, in a matrix that holds both."""
+    if getattr(module, "is_concatenated", True):
+        return slice(0, inner), slice(inner, 2 * inner)
+    return slice(0, None, 2), slice(1, None, 2)
 
 
 def swap_experts(module: Module, weights: Mapping[str, Tensor], precision: str) -> None:

@@ -83,6 +83,9 @@ class Experts(_Packed):
     It is called as transformers calls its own: with `[tokens, hidden]`, and `[tokens, top_k]` of ids and of weights.
     """
 
+    # The LoRA adapters of the call under way are each a projection's name, and its factors as `[experts, out, in]`.
+    _adapters: Sequence[tuple[str, Tensor, Tensor]] = ()
+
     def __init__(
         self,
         gate_proj: QuantizedTensor,
@@ -116,10 +119,26 @@ class Experts(_Packed):
         return (each * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
 
     def _project(self, x: Tensor, name: str, ids: Tensor) -> Tensor:
+        y = self._multiply(x, name, ids)
+        for projection, down, up in self._adapters:
+            if projection == name:
+                y = y + _low_rank_product(x, down, up, ids).to(y.dtype)
+        return y
+
+    def _multiply(self, x: Tensor, name: str, ids: Tensor) -> Tensor:
         return grouped_linear(x, getattr(self, name), ids, precision=self.precision)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={weight}" for name, weight in self._parameters.items())
+
+
+def _low_rank_product(x: Tensor, down: Tensor, up: Tensor, ids: Tensor) -> Tensor:
+    """Multiplies each token by the factors of its experts, and returns `[tokens, top_k, out]`."""
+    order = ids.flatten().argsort(stable=True)
+    rows = x.flatten(0, -2)[order if x.dim() == 3 else order // ids.shape[1]].to(down.dtype)
+    runs = rows.split(ids.flatten().bincount(minlength=len(down)).tolist())
+    products = [run @ a.T @ b.T for run, a, b in zip(runs, down, up, strict=True) if len(run) or not len(rows)]
+    return torch.unflatten(torch.cat(products)[order.argsort()], 0, ids.shape)
 
 
 class RMSNorm(torch.nn.RMSNorm):

@@ -1,20 +1,13 @@
-"""Multiplies gradients by a packed weight's transpose, and dequantizes only a chunk of its rows at a time.
-
-This is an operator so that a compiler cannot look inside it, and keep all the chunks from the forward pass.
-"""
+"""Multiplies gradients by a packed weight's transpose, which is never dequantized whole."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gllm_ext import _native
-from gllm_ext._backends import Weight, backend_of
+from gllm_ext._backends import Weight, backend_of, storage_of
 from gllm_ext._operators.operands import check_devices, check_rows
-from gllm_ext._operators.packed import embedding
 from gllm_ext._operators.registration import Operator
-
-_CHUNK_WEIGHTS = 1 << 21
 
 
 def _check(
@@ -31,13 +24,11 @@ def _check(
     return *shape[:-1], columns
 
 
-def _times_rows(grad: Tensor, weight: Weight, first: int) -> Tensor:
-    """Multiplies a matrix by the weight's rows from `first` on, in f32."""
-    acc = grad.new_zeros((len(grad), weight.columns), dtype=torch.float32)
-    for chunk in grad.split(max(1, _CHUNK_WEIGHTS // max(1, weight.columns)), 1):
-        indices = torch.arange(first, first := first + chunk.shape[1], device=weight.packed.device)
-        acc.addmm_(chunk.float(), embedding(indices, *weight, torch.float32))
-    return acc
+def _product(grad: Tensor, weight: Weight, out: Tensor) -> Tensor:
+    if weight.rows and out.numel():
+        storage_of(weight.layout).transposed_linear(backend_of(out), grad.resolve_neg().contiguous(), weight, out)
+        return out
+    return out.zero_()
 
 
 def _fill(
@@ -53,14 +44,14 @@ def _fill(
     tokens = grad.shape[:-1].numel()
     grad, out = grad.reshape(tokens, rows), out.view(tokens, columns)
     if expert_ids is None:
-        out.copy_(_times_rows(grad, Weight(packed, format, rows, columns), 0))
+        _product(grad, Weight(packed, format, rows, columns), out)
         return
-    ids, stride = expert_ids.reshape(tokens), rows + -rows % _native.TILE_ROWS
+    ids, size = expert_ids.reshape(tokens), len(packed) // max(experts, 1)
     for expert in ids.unique().tolist():  # This waits for the device.
         chosen = ids == expert
         if 0 <= expert < experts:
-            acc = _times_rows(grad[chosen], Weight(packed, format, experts * stride, columns), expert * stride)
-            out[chosen] = acc.to(out.dtype)
+            own, weight = grad[chosen], Weight(packed[expert * size : (expert + 1) * size], format, rows, columns)
+            out[chosen] = _product(own, weight, out.new_empty(len(own), columns))
         elif not backend_of(out).CHECKS_INDICES:  # The forward pass gave NaN too.
             out[chosen] = torch.nan
         else:

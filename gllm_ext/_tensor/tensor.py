@@ -26,8 +26,8 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 _ADAPTER_ADVICE = (
-    ". Adapters that change a weight (merged ones, DoRA, LoRA on experts) need the float model: "
-    "merge them there, and then quantize it"
+    ". Of PEFT's adapters, LoRA, DoRA and trainable tokens can change a packed weight; for others, call "
+    "model.dequantize() first"
 )
 
 

@@ -207,6 +207,8 @@ def test_gradients_reach_the_input(card, tokens):
 
     grad = torch.randn(tokens, 19)
     torch.testing.assert_close(card.run(gradient, torch.randn(tokens, 64), weight, grad), grad @ floats)
+    narrow = card.run(gradient, torch.randn(tokens, 64).bfloat16(), weight, grad.bfloat16())
+    assert narrow.dtype == torch.bfloat16 and (narrow - grad @ floats).norm() < 1e-2 * (grad @ floats).norm()
 
 
 @pytest.mark.parametrize("tokens", [1, 12])

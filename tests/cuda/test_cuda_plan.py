@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import gllm_ext
+from gllm_ext._models.plan.batching import batching_runner
 from gllm_ext._models.plan.cuda.executor import CudaExecutor
+from gllm_ext._models.plan.shared_pools import Chunk, SharedPools
 from support.card_models import assert_near, expecting_plans, in_pieces, moved, on_card, on_cpu
 from support.parts import awq_layer, gptq_layer
 from support.small_models import called_weights, k_quant_file, with_called_layers
@@ -205,3 +207,22 @@ def test_a_hook_takes_the_packed_tier_and_the_cache_goes_back_and_forth(card):
             hooked = in_pieces(model, ids[:, 5:6], 1, cache)
         assert_close(torch.cat([hooked, in_pieces(model, ids[:, 6:], 1, cache)], 1), expected[:, 5:])
     assert seen == [1]
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "qwen2-windows"])
+def test_requests_of_other_lengths_share_steps_and_pools(card, name):
+    """These are the steps of continuous batching. The requests join at different times, and one has its pages apart."""
+    ids, pages = token_ids(2, 70), [(3, 0), (1, 2)]
+    expected = on_cpu(name)(ids).logits
+    steps = [[(0, 0, 62)], [(0, 62, 63), (1, 0, 5)], [(0, 63, 64), (1, 5, 6)], [(1, 6, 7), (0, 64, 65)], [(1, 7, 8)]]
+    with card.active(), expecting_plans(), torch.no_grad():
+        model = on_card(card, name)
+        pools = SharedPools(batching_runner(model).spec, 4)
+        for step in steps:
+            chunks = [
+                Chunk(ids[row, start:end].tolist(), start, pages[row][: -(-end // 64)], start > 0)
+                for row, start, end in step
+            ]
+            logits = pools.run(batching_runner(model), chunks).cpu()
+            wanted = [(row, end - 1) for row, start, end in step if start > 0]
+            assert_close(logits, expected[[row for row, _ in wanted], [last for _, last in wanted]])

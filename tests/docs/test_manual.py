@@ -10,10 +10,14 @@ import multiprocessing
 import re
 import shlex
 import shutil
+import socket
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import uvicorn
 
 import gllm_ext
 from gllm_ext._cli import check, main
@@ -21,6 +25,7 @@ from support.gguf_files import write_gguf
 from support.manual import PAGES, ROOT, anchors_of, blocks_of, prose_of
 from support.small_models import run_example, save_small_model
 from support.tiny_models import SMOLLM, token_ids
+from support.vision_models import given_images  # noqa: F401
 
 SCALE_KERNEL = """
 __global__ void doubled(float4* x) {
@@ -73,13 +78,11 @@ def given_precisions():
 
 
 def given_pytorch():
-    import peft
-
     def net():
         return torch.nn.Sequential(torch.nn.Linear(128, 8))
 
     torch.save(gllm_ext.quantize_model(net(), "int4").state_dict(), "state.pt")
-    return {"model": gllm_ext.load_model("model.gguf"), "ids": token_ids(1, 8), "peft": peft, "Net": net}
+    return {"model": gllm_ext.load_model("model.gguf"), "ids": token_ids(1, 8), "Net": net}
 
 
 def given_quantizing():
@@ -150,11 +153,18 @@ def commands_of(page):
     return in_blocks + re.findall(r"`gllm-ext (\w+ [^`]+)`", page.read_text())
 
 
+def on_any_port(create_server, address, **options):
+    return create_server((address[0], 0), **options)
+
+
 @pytest.mark.usefixtures("_among_the_files")
 @pytest.mark.parametrize("command", sorted({command for page in PAGES for command in commands_of(page)}))
 def test_command(command, monkeypatch):
     monkeypatch.setattr(check, "LAYOUTS", ["q8_0"])  # All of them would take minutes.
     monkeypatch.setattr(check, "SPARSE_LAYOUTS", [])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr(socket, "create_server", partial(on_any_port, socket.create_server))
+    monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)  # tests/cli/serving talks to it.
     assert main(shlex.split(for_this_machine(command), comments=True)) == 0
 
 

@@ -116,6 +116,37 @@ bool matches(const cpu::Isa& isa, const Weight& weight, int64_t tokens, Precisio
   return true;
 }
 
+bool transposed_matches(const cpu::Isa& isa, const Weight& weight, int64_t tokens) {
+  const auto [data, format, rows, columns] = weight.matrix;
+  const std::vector<uint8_t> x = random_floats(tokens * rows, DType::f32);
+  std::vector<float> y(tokens * columns);
+  cpu::transposed_linear(isa,
+                         {x.data(),
+                          {data, format, columns, rows},
+                          nullptr,
+                          y.data(),
+                          tokens,
+                          DType::f32,
+                          DType::f32,
+                          Activation::none,
+                          Precision::exact},
+                         kThreads);
+  for (int64_t i = 0; i < tokens * columns; ++i) {
+    double sum = 0, squares = 0;
+    for (int64_t k = 0; k < rows; ++k) {
+      const double product =
+          weight.floats[k * columns + i % columns] * load_float(x.data(), DType::f32, i / columns * rows + k);
+      sum += product;
+      squares += product * product;
+    }
+    if (std::fabs(y[i] - sum) <= 1e-4 * std::sqrt(squares)) continue;
+    std::printf("%s %s, transposed: output %d is %g, not %g\n", isa.name, kFormats[format].name, static_cast<int>(i),
+                y[i], sum);
+    return false;
+  }
+  return true;
+}
+
 int count_mismatches(const cpu::Isa& isa) {
   int cases = 0;
   int mismatches = 0;
@@ -134,7 +165,8 @@ int count_mismatches(const cpu::Isa& isa) {
     }
     const auto other = static_cast<Precision>(static_cast<int>(Precision::int4) + id % 6);
     mismatches += !matches(isa, weight, 2 + id % 2 * 13, other, DType::f32, Activation::none);
-    ++cases;
+    mismatches += !transposed_matches(isa, weight, 1 + id % 7);
+    cases += 2;
   }
   for (FormatId id = 0; id < kFormatCount; ++id) {
     if (!cpu::supports_2of4(id)) continue;

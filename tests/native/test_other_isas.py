@@ -28,7 +28,7 @@ class Check(NamedTuple):
 
 
 CHECKS = [
-    Check("check_kernels", 25 * len(LAYOUTS) + 10 * len(SPARSE_LAYOUTS)),
+    Check("check_kernels", 26 * len(LAYOUTS) + 10 * len(SPARSE_LAYOUTS)),
     Check("check_attention", 43),
     Check("check_recurrent", 72),
     Check("check_rows", 645),

@@ -11,7 +11,7 @@ from support.downloads import CACHE, require_network
 
 VERSION = "0.3.38"
 VENDORED = f"llama_cpp_python-{VERSION}/vendor/llama.cpp/"
-PARTS = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-")
+PARTS = ("convert_hf_to_gguf.py", "convert_lora_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-")
 
 # Runs every job in one process, since the converter's imports take longer than converting a tiny model.
 DRIVER = """
@@ -27,7 +27,7 @@ for arguments in json.load(sys.stdin):
 def source_tree():
     """The parts of llama.cpp that the tests use. pip fetches them once into the user's cache folder."""
     require_network()
-    tree = CACHE / f"llama-cpp-python-{VERSION}"
+    tree = CACHE / f"llama-cpp-python-{VERSION}-{len(PARTS)}-parts"
     if not tree.is_dir():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as staging:

@@ -7,8 +7,8 @@ from torch.autograd import forward_ad
 
 import gllm_ext
 from gllm_ext import ops
-from gllm_ext._operators import backward
-from support.blocks import random_weight
+from gllm_ext._backends import torch_gemm
+from support.blocks import FORMATS, random_weight
 from support.experts import random_experts
 from support.parts import gptq_layer, make
 
@@ -18,7 +18,7 @@ IDS = torch.tensor([[2, 0], [0, 0], [3, 2]])  # One expert is idle, and one is c
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(backward, "_CHUNK_WEIGHTS", 500)
+    monkeypatch.setattr(torch_gemm, "CHUNK_BYTES", 2000)
 
 
 def stored(weight):
@@ -177,6 +177,18 @@ def test_overwriting_a_weight_before_the_backward_pass_is_an_error():
     weight.copy_(random_weight("q4_0", 19, 64, seed=1)[0])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_transposed_product_of_every_format(format):
+    """The sizes leave ragged tiles, chunks and mc blocks on both sides of the weight."""
+    block = gllm_ext._formats.info.LAYOUTS[format].block_size
+    for tokens, rows, columns in [(1, 3, 5), (7, 275, 290), (550, 41, 520), (100, 529, 33)]:
+        weight, floats = random_weight(format, rows, columns + -columns % block)
+        grad, floats = torch.randn(tokens, rows), floats.double()
+        actual = torch.ops.gllm_ext.transposed_product(grad, *stored(weight), 1, *weight.shape, None)
+        size = (grad.double().square() @ floats.square()).sqrt()
+        assert ((actual - grad.double() @ floats).abs() <= 1e-5 * size).all()
 
 
 def test_the_transposed_product_checks_its_arguments():

@@ -119,6 +119,19 @@ void linear(py::handle x, py::handle packed, Name format, int64_t rows, int64_t 
   }
 }
 
+void transposed_linear(py::handle x, py::handle packed, Name format, int64_t rows, int64_t columns, py::handle out,
+                       int threads) {
+  PackedMatrix weight = view_matrix(packed, format, rows, columns);
+  if (rows == 0) throw py::value_error("the weight must have rows");
+  std::swap(weight.rows, weight.columns);
+  Linear call = view_linear(Tensor(x, "x"), rows, weight, py::none(), std::nullopt, out);
+  call.precision = Precision::exact;
+  threads = check_threads(threads);
+  const cpu::Isa& isa = tuned_isa();
+  const py::gil_scoped_release release;
+  cpu::transposed_linear(isa, call, threads);
+}
+
 // Each row of x stands for `repeats` tokens, and each token has its expert.
 void grouped_linear(py::handle x, py::handle packed, Name format, int64_t experts, int64_t rows, int64_t columns,
                     py::handle expert_ids, int64_t repeats, Name precision, py::handle out, int threads) {
@@ -208,6 +221,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("unpack", unpack);
   module.def("dequantize_rows", dequantize_rows);
   module.def("linear", linear);
+  module.def("transposed_linear", transposed_linear);
   module.def("grouped_linear", grouped_linear);
   module.def("activation_group_size", activation_group_size_of);
   module.def("quantize_activations", quantize_activations);

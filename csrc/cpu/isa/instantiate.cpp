@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "cpu/matmul/epilogue.h"
+#include "cpu/matmul/transpose_panel.h"
 
 #define GLLM_QUOTE(name) #name
 #define GLLM_NAME_OF(name) GLLM_QUOTE(name)
@@ -20,8 +21,8 @@ namespace {
 
 template <int... Shard>
 constexpr Isa make_isa(std::integer_sequence<int, Shard...> /*shards*/) noexcept {
-  return {GLLM_NAME_OF(GLLM_ISA),      &kOpKernels, &kAttention, &kQuantizers, &kSparseKernels, apply_epilogue,
-          {kernels_in_shard<Shard>...}};
+  return {GLLM_NAME_OF(GLLM_ISA), &kOpKernels,    &kAttention,     &kQuantizers,
+          &kSparseKernels,        apply_epilogue, transpose_panel, {kernels_in_shard<Shard>...}};
 }
 
 }  // namespace

@@ -106,6 +106,8 @@ struct Isa {
   const Quantizers* quantizers;
   const SparseKernels* sparse;
   void (*apply_epilogue)(const EpilogueArgs&);
+  // Each nr columns of a float panel become nr rows of one of the panels at `out`, which lie `panel_bytes` apart.
+  void (*transpose_panel)(const uint8_t* panel, int64_t columns, uint8_t* out, int64_t panel_bytes);
   const FormatKernels& (*shards[kShards])(int index);
 
   const FormatKernels& kernels(FormatId format) const { return shards[format % kShards](format / kShards); }

@@ -12,6 +12,9 @@
 //             after the last kc block          apply the epilogue
 //
 // Activations are packed in the order in which they are read: [kc block][mr tile][k-step][token].
+//
+// A backward pass multiplies by the weight's transpose, in f32. It has the same loops, with a chunk as both nc and kc,
+// since the weights can be dequantized only in whole packed tiles. Each panel is transposed once it is dequantized.
 #pragma once
 
 #include <algorithm>
@@ -60,13 +63,14 @@ struct McOptions {
   const SparseOperand* sparse = nullptr;
   const int32_t* x_rows = nullptr;  // If set, token i is this row of x.
   bool multiplies_y = false;        // If set, y is multiplied by the result, as a gated MLP's up projection needs.
+  bool is_transposed = false;       // If set, the call's rows are the stored columns, and its columns the stored rows.
 };
 
 // An McBlock multiplies at most kMc tokens, in one pass over the weights. Its mr tiles are packed first, in any order,
 // and then its nc blocks are multiplied, in any order.
 class McBlock {
  public:
-  // These bound activation_bytes() and scratch_bytes(), for any format and precision.
+  // These bound activation_bytes() and scratch_bytes(), for any format and precision, unless it is transposed.
   static constexpr int64_t max_activation_bytes(int64_t tokens, int64_t columns) {
     return (tokens + kMaxMr) * ceil_div(columns, kStep) * int64_t{sizeof(FloatStep)};
   }
@@ -77,28 +81,33 @@ class McBlock {
         call_(call),
         x_rows_(options.x_rows),
         metadata_(options.sparse != nullptr ? options.sparse->metadata : nullptr),
+        is_transposed_(options.is_transposed),
         kernels_(options.sparse != nullptr ? options.sparse->kernels : kernels_for(isa, call)),
-        microkernels_(microkernels_for(kernels_, call.tokens)),
+        microkernels_(is_transposed_ ? kernels_.panel : microkernels_for(kernels_, call.tokens)),
         layout_(kLayouts[call.weight.format]),
         tokens_(call.tokens),
         padded_tokens_(padded(tokens_)),
         steps_(ceil_div(call.weight.columns, kStep)),
-        is_streamed_(tokens_ <= kernels_.max_streamed_tokens),
-        kc_steps_(is_streamed_
+        is_streamed_(!is_transposed_ && tokens_ <= kernels_.max_streamed_tokens),
+        kc_steps_(is_transposed_ ? kChunkSteps
+                  : is_streamed_
                       ? std::max<int64_t>(steps_, 1)
                       : choose_kc_steps(steps_, kernels_.panel_step_bytes * kNcRowTiles / microkernels_.row_tiles)),
         row_tiles_(ceil_div(call.weight.rows, kTileRows)),
-        row_tile_bytes_(bytes_before(call.weight.columns)),
+        row_tile_bytes_(bytes_before(is_transposed_ ? call.weight.rows : call.weight.columns)),
         panels_(ceil_div(row_tiles_, microkernels_.row_tiles)),
-        nc_panels_(is_streamed_ ? 1
-                                : std::clamp<int64_t>(panels_ / (kNcBlocksPerThread * options.threads), 1,
-                                                      kNcRowTiles / microkernels_.row_tiles)),
+        nc_panels_(is_transposed_ ? kChunkColumns / nr()
+                   : is_streamed_ ? 1
+                                  : std::clamp<int64_t>(panels_ / (kNcBlocksPerThread * options.threads), 1,
+                                                        kNcRowTiles / microkernels_.row_tiles)),
         multiplies_y_(options.multiplies_y) {}
 
   int64_t activation_bytes() const {
     return round_up(padded_tokens_ * steps_ * kernels_.activation_step_bytes, kCacheLine);
   }
-  int64_t scratch_bytes() const { return acc_bytes() + (is_streamed_ ? 0 : nc_panels_ * panel_bytes()); }
+  int64_t scratch_bytes() const {
+    return acc_bytes() + (is_streamed_ ? 0 : (nc_panels_ + (is_transposed_ ? 1 : 0)) * panel_bytes());
+  }
   int64_t mr_tiles() const { return ceil_div(tokens_, microkernels_.mr); }
   int64_t nc_blocks() const { return ceil_div(panels_, nc_panels_); }
   bool is_streamed() const { return is_streamed_; }
@@ -145,6 +154,7 @@ class McBlock {
 
  private:
   int group_size() const { return activation_group_size(call_, metadata_ != nullptr); }
+  int64_t nr() const { return int64_t{microkernels_.row_tiles} * kTileRows; }
   int64_t row_tile_acc() const { return padded_tokens_ * kTileRows; }
   int64_t acc_bytes() const { return nc_panels_ * microkernels_.row_tiles * row_tile_acc() * int64_t{sizeof(float)}; }
   int64_t panel_bytes() const { return kc_steps_ * kernels_.panel_step_bytes; }
@@ -229,7 +239,7 @@ class McBlock {
 
   // Each mr tile prefetches its part of a panel's next kc block, or memory would idle until that is dequantized.
   void prefetch_weights(int64_t panel, int64_t step, int64_t token) const {
-    if (panel >= panels_) return;
+    if (panel >= panels_ || is_transposed_) return;
     const int64_t row_tile = panel * microkernels_.row_tiles;
     const PanelStart start = panel_start(row_tile, row_tile + microkernels_.row_tiles - 1, step);
     const int64_t lines = ceil_div(bytes_before(kc_steps(step) * kStep), kCacheLine);
@@ -250,15 +260,37 @@ class McBlock {
     }
   }
 
+  void dequantize(int64_t first, int64_t panel_count, int64_t step, uint8_t* dequantized) const {
+    for (int64_t i = 0; i < panel_count; ++i) {
+      const int64_t row_tile = (first + i) * microkernels_.row_tiles;
+      kernels_.dequantize_panel(panel_start(row_tile, row_tile + 1, step), kc_steps(step),
+                                dequantized + i * panel_bytes());
+    }
+  }
+
+  // A row tile past the matrix is a copy of the last, and meets the zeros that pad the activations.
+  void dequantize_transposed(int64_t first, int64_t step, uint8_t* dequantized) const {
+    const int64_t column = first * nr(), steps = ceil_div(std::min(kChunkColumns, call_.weight.rows - column), kStep);
+    const int64_t last = (call_.weight.columns - 1) / kTileRows;
+    uint8_t* stored = dequantized + nc_panels_ * panel_bytes();
+    for (int64_t row = 0; row < kc_steps(step) * kStep; row += nr()) {
+      const int64_t row_tile = std::min((step * kStep + row) / kTileRows, last);
+      const uint8_t* data = call_.weight.data + row_tile * row_tile_bytes_ + bytes_before(column);
+      kernels_.dequantize_panel({data, row_tile < last ? row_tile_bytes_ : 0}, steps, stored);
+      isa_.transpose_panel(stored, steps * kStep, dequantized + row * nr() * sizeof(float), panel_bytes());
+    }
+  }
+
   void macrokernel(int64_t first, int64_t panel_count, const uint8_t* activations, float* acc,
                    uint8_t* dequantized) const {
     const int panel_row_tiles = microkernels_.row_tiles;
     for (int64_t step = 0; step < steps_; step += kc_steps_) {
       const int64_t steps = kc_steps(step);
       const bool is_last = step + steps == steps_;
-      for (int64_t i = 0; i < panel_count; ++i) {
-        const int64_t row_tile = (first + i) * panel_row_tiles;
-        kernels_.dequantize_panel(panel_start(row_tile, row_tile + 1, step), steps, dequantized + i * panel_bytes());
+      if (is_transposed_) {
+        dequantize_transposed(first, step, dequantized);
+      } else {
+        dequantize(first, panel_count, step, dequantized);
       }
       for (int64_t token = 0; token < tokens_; token += microkernels_.mr) {
         const auto microkernel = microkernels_.by_tokens[mr_tile_tokens(token) - 1].run;
@@ -284,6 +316,7 @@ class McBlock {
   Linear call_;
   const int32_t* x_rows_;
   const uint8_t* metadata_;  // It is null for a dense weight.
+  bool is_transposed_;
   const MatmulKernels& kernels_;
   const MicrokernelSet& microkernels_;
   const Layout& layout_;

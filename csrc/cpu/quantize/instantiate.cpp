@@ -38,6 +38,10 @@ Ints quantize_block(const Recipe& recipe, Group block, const Feedback& feedback,
              has_one_pass && recipe.method == kUnweighted.method) {
     // A one-pass method is short enough to gain from being specialized for its format.
     quantize_one_pass<kUnweighted>(block, largest, fields);
+    if constexpr (std::string_view(kFormats[Id].name) == "q8_0") {
+      // ggml never writes -128, and some of its kernels negate a code.
+      if (feedback.corner != nullptr) feed_back_scale(block, Uniform({-127, 127}, 0), Floats{}, feedback, fields);
+    }
   } else {
     search_any_format(recipe, block, feedback, fields);
   }

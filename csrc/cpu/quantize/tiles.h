@@ -1,29 +1,13 @@
 // Transposes between rows in memory and vectors that hold one row in each lane.
 #pragma once
 
-#include <utility>
-
+#include "cpu/isa/transpose.h"
 #include "cpu/quantize/lanes.h"
 #include "gllm/quantize/levels.h"
 
 namespace gllm::cpu::GLLM_ISA::rounding {
 
 static_assert(kMaxLanes % kLanes == 0);
-
-// Exchanges one bit of the vector's index with that bit of the lane's, for each bit in turn.
-template <int Bit = kLanes / 2>
-[[gnu::always_inline]] inline void transpose(Words (&square)[kLanes]) {
-  [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
-    GLLM_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      if ((i & Bit) != 0) continue;
-      const Words a = square[i], b = square[i + Bit];
-      square[i] = __builtin_shufflevector(a, b, ((Lane & Bit) != 0 ? kLanes + Lane - Bit : Lane)...);
-      square[i + Bit] = __builtin_shufflevector(a, b, ((Lane & Bit) != 0 ? kLanes + Lane : Lane + Bit)...);
-    }
-  }(std::make_integer_sequence<int, kLanes>());
-  if constexpr (Bit > 1) transpose<Bit / 2>(square);
-}
 
 // Spare lanes repeat the last row. `x` must hold `columns` rounded up to a multiple of kLanes. Returns each lane's
 // largest magnitude, or NaN if it has one.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from gllm_ext import _native
+from gllm_ext._backends import torch_gemm
 from gllm_ext._backends.interface import Routing, Weight
 from gllm_ext._backends.storage import storage_of
 from gllm_ext._formats.kv_pages import stored
@@ -72,6 +73,13 @@ def dequantize_rows(weight: Weight, indices: Tensor | None, out: Tensor) -> None
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, activation: str | None, precision: str, out: Tensor) -> None:
     packed, layout, rows, columns = weight
     _native.linear(x, packed, layout, rows, columns, bias, activation, precision, out, get_num_threads())
+
+
+def transposed_linear(x: Tensor, weight: Weight, out: Tensor) -> None:
+    if _native.isa_name() == "reference":
+        torch_gemm.transposed_linear(x, lambda rows, chunk: dequantize_rows(weight, rows, chunk), out)
+    else:
+        _native.transposed_linear(x, *weight, out, get_num_threads())
 
 
 def grouped_linear(

@@ -240,6 +240,12 @@ def _planned_linear(
         kernels.gemm(x, *operands, bias, activation, out, *_workspace_and_choices(x, operands[1:], plan, target))
 
 
+def transposed_linear(x: Tensor, weight: Weight, out: Tensor) -> None:
+    """A backward pass has many tokens, so cuBLAS does well on chunks, in bf16 on the tensor cores."""
+    dtype = x.dtype if x.dtype == torch.bfloat16 else torch.float32  # f16 cannot hold every weight.
+    torch_gemm.transposed_linear(x, lambda rows, chunk: dequantize_rows(weight, rows, chunk), out, dtype)
+
+
 def grouped_linear(
     x: Tensor, weight: Weight, experts: int, ids: Tensor, repeats: int, precision: str, out: Tensor
 ) -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from gllm_ext._backends import torch_gemm
 from gllm_ext._backends.interface import Backend, Weight
 
 
@@ -47,3 +48,6 @@ class Storage(ABC):
         precision: str,
         out: Tensor,
     ) -> None: ...
+
+    def transposed_linear(self, backend: Backend, x: Tensor, weight: Weight, out: Tensor) -> None:
+        torch_gemm.transposed_linear(x, lambda rows, chunk: self.dequantize_rows(backend, weight, rows, chunk), out)

@@ -34,3 +34,6 @@ class BlockStorage(Storage):
         out: Tensor,
     ) -> None:
         backend.linear(x, weight, bias, activation, precision, out)
+
+    def transposed_linear(self, backend: Backend, x: Tensor, weight: Weight, out: Tensor) -> None:
+        backend.transposed_linear(x, weight, out)

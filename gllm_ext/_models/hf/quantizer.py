@@ -33,6 +33,16 @@ from gllm_ext._nn.mixes import describe_outcomes
 __all__ = ["GllmConfig", "GllmQuantizer"]
 
 
+def device_of_map(device_map: Any) -> torch.device:
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):  # These are accelerate's strategies.
+        return check_device("cuda" if torch.cuda.is_available() else "cpu")
+    named = device_map.values() if isinstance(device_map, dict) else [] if device_map is None else [device_map]
+    places = {f"cuda:{place}" if isinstance(place, int) else str(place) for place in named} or {"cpu"}
+    if len(places) > 1 or "disk" in places:
+        raise ValueError(f"gllm_ext keeps a model on one device, but device_map names {sorted(places)}")
+    return check_device(places.pop())
+
+
 class GllmQuantizer(HfQuantizer):
     quantization_config: GllmConfig
     _device = torch.device("cpu")
@@ -44,13 +54,7 @@ class GllmQuantizer(HfQuantizer):
 
     def update_device_map(self, device_map: Any) -> None:
         """The model is made on the CPU, and only the packed one goes to the device."""
-        if isinstance(device_map, str):  # A string is one of accelerate's strategies, such as "auto".
-            self._device = check_device("cuda" if torch.cuda.is_available() else "cpu")
-        elif device_map:
-            places = {f"cuda:{place}" if isinstance(place, int) else str(place) for place in device_map.values()}
-            if len(places) > 1 or "disk" in places:
-                raise ValueError(f"gllm_ext keeps a model on one device, but device_map names {sorted(places)}")
-            self._device = check_device(places.pop())
+        self._device = device_of_map(device_map)
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype not in COMPUTE_DTYPES:
@@ -139,6 +143,16 @@ class GllmQuantizer(HfQuantizer):
             model.config.quantization_config = self.quantization_config
             model._weight_conversions = []  # Parts can be neither split nor joined, so the names stay the model's own.
         return state, metadata
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        from gllm_ext._models.hf.dequantizing import dequantize_model
+
+        dequantize_model(model, dtype)
+        for each in model.modules():  # A model's base model has a quantizer too.
+            if isinstance(getattr(each, "hf_quantizer", None), GllmQuantizer):
+                self.remove_quantization_config(each)
+                vars(each).pop("get_memory_footprint", None)
+        return model
 
     def is_serializable(self) -> bool:
         return True

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gllm_ext import _native
 from gllm_ext._models.plan import operators as op
-from gllm_ext._models.plan.paged_cache import PagedCache
+from gllm_ext._models.plan.paged_cache import Pools
 from gllm_ext._models.plan.pages import Pages
 from gllm_ext._models.plan.schedule import RopeTables, Segment
 from gllm_ext._models.plan.snapshot import UnplannableError
@@ -51,7 +51,7 @@ class CpuExecutor:
         inputs: Tensor,
         segments: list[Segment],
         rope: RopeTables,
-        paged: PagedCache,
+        paged: Pools,
         pages: list[list[Pages]],
         out: Tensor,
         states: StepStates,

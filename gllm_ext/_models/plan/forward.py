@@ -1,6 +1,7 @@
 """Makes a transformers model run as a plan wherever it can. The model keeps its class, and its head its own code."""
 
 import functools
+import importlib
 import inspect
 import sys
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, __version__
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from gllm_ext._core.torch_compat import global_forward_hooks, global_forward_pre_hooks, is_plain_eager
@@ -25,6 +26,7 @@ from gllm_ext._models.runtime import stock
 
 _KEPT = "gllm_logits_to_keep"  # A model tells its base model with this keyword how many last tokens get logits.
 _MAX_DRAFTS = 64  # More tokens with logits are a text that is being scored, for which speed matters more.
+_HAS_KNOWN_BATCHING = tuple(map(int, __version__.split(".")[:2])) >= (5, 27)  # Older versions have other internals.
 
 
 def base_of(model: Any) -> Any:
@@ -93,6 +95,8 @@ def _planned_class(original: Any) -> type[Module]:
     assert family is not None
     if causal_model := getattr(sys.modules[original.__module__], f"{family.prefix}ForCausalLM", None):
         _replace_sampling_loop(causal_model)
+        if _HAS_KNOWN_BATCHING:
+            importlib.import_module("gllm_ext._models.plan.batching")
     members = {"forward": forward, "__reduce_ex__": reduce, "_original": original, "_family": family}
     return type(original.__name__, (original,), members | {"__module__": original.__module__})
 

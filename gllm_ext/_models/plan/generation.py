@@ -58,6 +58,15 @@ def runner_with_head(model: Any, like: Tensor) -> Runner:
     return Runner(model.model, model.lm_head, like)
 
 
+def softcap_of(model: Any) -> float | None:
+    return model.config.final_logit_softcapping if model.model._family.caps_logits else None  # type: ignore[no-any-return]
+
+
+def capped(model: Any, logits: Tensor) -> Tensor:
+    """Does to a plan's logits what the model's forward does after its head."""
+    return logits if (softcap := softcap_of(model)) is None else torch.tanh(logits / softcap) * softcap
+
+
 class Generation:
     """Takes the arguments of transformers' `_sample`, and raises UnplannableError before it has changed anything."""
 
@@ -94,7 +103,6 @@ class Generation:
         self._checks_each_token = calls_back or not packages <= {"transformers", "gllm_ext"}
 
         family = model.model._family
-        self._softcap = model.config.final_logit_softcapping if family.caps_logits else None
         limit = getattr(model.config, "original_max_position_embeddings", None)
         self._restart_length = limit if family.restarts_long_contexts else None
         self._rope: RopeTables | None = None
@@ -185,7 +193,9 @@ class Generation:
         sampler.start(self._sampler.sampling, self._ids)
         sampler.prepare(length)
         sampler.launch(logits)
-        sampler.set_softcap(self._softcap or 0.0)  # The first logits came from the model, which has capped them.
+        sampler.set_softcap(
+            softcap_of(self._model) or 0.0
+        )  # The first logits came from the model, which has capped them.
         following, ids = sampler.download(), self._ids.cpu()
         while True:
             tokens, length = following, length + 1
@@ -263,6 +273,4 @@ class Generation:
 
     def _run_plan(self, runner: Runner, new: Tensor) -> Tensor:
         logits = runner.run(new, self._outputs[CACHE], self._padding, self._next_rope(runner), 1)[:, 0]
-        if self._softcap is not None:
-            logits = torch.tanh(logits / self._softcap) * self._softcap
-        return logits.float()
+        return capped(self._model, logits).float()

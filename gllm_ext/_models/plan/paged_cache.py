@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,10 +13,17 @@ from gllm_ext import _native
 from gllm_ext._backends import backend_of
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._core.options import COMPUTE_DTYPES
-from gllm_ext._formats.kv_pages import dequantized
 from gllm_ext._models.plan.changes import Change, apply_changes
 from gllm_ext._models.plan.operators import KvLayer
-from gllm_ext._models.plan.paged_layer import PAGED_CLASSES, CacheType, PagedLayer, new_pool, slots_of
+from gllm_ext._models.plan.paged_layer import (
+    PAGED_CLASSES,
+    CacheType,
+    PagedLayer,
+    grown_pool,
+    new_pool,
+    slots_of,
+    widened_pool,
+)
 from gllm_ext._models.plan.pages import PageAllocator, Pages, PageTable, fresh_table
 from gllm_ext._models.plan.schedule import Segment
 from gllm_ext._models.plan.snapshot import UnplannableError
@@ -43,6 +50,22 @@ class CacheSpec:
     def type_for(self, index: int) -> CacheType:
         is_narrowed = self.dtype == torch.float32 and self._narrowed and self._narrowed[index]
         return self.chosen or (torch.float16 if is_narrowed else self.dtype)
+
+    def page_bytes(self) -> int:
+        """Counts one page of every layer."""
+        meta = torch.device("meta")
+        return sum(new_pool(layer, 1, self.type_for(index), meta).nbytes for index, layer in enumerate(self.layers))
+
+
+class Pools(Protocol):
+    """Declares what an executor asks of a KV cache."""
+
+    table_of_layer: list[int]
+
+    def pools(self) -> list[Tensor]: ...
+
+    def widen(self, index: int) -> None:
+        """Moves a layer to f32, for a key or a value that its type cannot hold."""
 
 
 class PagedCache:
@@ -103,10 +126,8 @@ class PagedCache:
         return by_step
 
     def widen(self, index: int) -> None:
-        """Moves a layer to f32, for a key or a value that its type cannot hold."""
         layer = self._layers[index]
-        wide = new_pool(self._spec.layers[index], layer._pool.shape[2], torch.float32, self._spec.device)
-        layer._pool = wide.copy_(dequantized(layer._pool, self._spec.layers[index].head_dim))
+        layer._pool = widened_pool(layer._pool, self._spec.layers[index])
 
     def commit(self, tokens: int, of_states: Sequence[Change] = ()) -> None:
         self.length = length = self.length + tokens
@@ -190,10 +211,7 @@ class PagedCache:
         pool = layer._pool
         if pages > (held := pool.shape[2]):
             spare = max(pages // 4, 1) if held else 0  # This makes the copies of a growing cache linear in its length.
-            kind = pool.dtype if pool.is_floating_point() else "q8_0"
-            grown = new_pool(self._spec.layers[index], pages + spare, kind, pool.device)
-            grown[:, :, :held] = pool
-            layer._pool = pool = grown
+            layer._pool = pool = grown_pool(pool, self._spec.layers[index], pages + spare)
         for source, destination in copies:
             pool[:, :, destination] = pool[:, :, source]
 

@@ -35,6 +35,16 @@ def new_pool(layer: KvLayer, pages: int, kind: CacheType, device: torch.device) 
     return pool.zero_()
 
 
+def grown_pool(pool: Tensor, layer: KvLayer, pages: int) -> Tensor:
+    grown = new_pool(layer, pages, pool.dtype if pool.is_floating_point() else "q8_0", pool.device)
+    grown[:, :, : pool.shape[2]] = pool
+    return grown
+
+
+def widened_pool(pool: Tensor, layer: KvLayer) -> Tensor:
+    return new_pool(layer, pool.shape[2], torch.float32, pool.device).copy_(dequantized(pool, layer.head_dim))
+
+
 def slots_of(table: PageTable, sequence: int) -> Tensor:
     """Returns where a sequence's held tokens lie, with a pool's pages laid end to end."""
     held = table.held_tokens(sequence)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -27,20 +28,27 @@ class Runner:
         self.decoder = decoder = self._plan.decoder
         narrowed = decoder.quantizes_queries if isinstance(self.executor, CpuExecutor) else ()
         types = decoder.dtype, vars(base).get(CACHE_DTYPE)
-        self._spec = CacheSpec(decoder.kv_layers, narrowed, *types, like.device, decoder.rereads_kv)
+        self.spec = CacheSpec(decoder.kv_layers, narrowed, *types, like.device, decoder.rereads_kv)
         self._paged: PagedCache | None = None
         self._versions = StateVersions(decoder.states, decoder.histories) if decoder.states else None
 
     def rope_tables(self, positions: Tensor) -> RopeTables:
         """`positions` is `[batch or 1, tokens]`, or for multimodal RoPE has three of those."""
-        pairs = self.decoder.rope_tables(positions.to(self._spec.device))
+        pairs = self.decoder.rope_tables(positions.to(self.spec.device))
         tables = [(cos.flatten(0, 1).contiguous(), sin.flatten(0, 1).contiguous()) for cos, sin in pairs]
         return RopeTables(tables, positions.shape[-1] if positions.shape[-2] > 1 else 0)
 
+    def new_results(self, rows: int) -> Tensor:
+        return torch.empty(rows, self._plan.result_width, dtype=self.decoder.dtype, device=self.spec.device)
+
     def open(self, cache: Any, padding: tuple[int, ...]) -> PagedCache:
         if self._paged is None or not self._paged.is_unchanged(cache, padding):
-            self._paged = PagedCache(cache, self._spec, padding)
+            self._paged = PagedCache(cache, self.spec, padding)
         return self._paged
+
+    def close(self) -> None:
+        """The next call opens its cache anew, as it must if that has begun or ceased to record its past."""
+        self._paged = None
 
     def run(
         self,
@@ -66,12 +74,12 @@ class Runner:
             limit = batch * tokens
         paged, versions = self.open(cache, padding), self._versions
         if versions is not None:
-            call = Call(cache.layers, padding, paged.length, tokens, self.decoder.dtype, self._spec.device)
+            call = Call(cache.layers, padding, paged.length, tokens, self.decoder.dtype, self.spec.device)
             drafts = max(drafts, versions.open(call, inputs if ids is None else ids))
         steps = schedule(paged.length, tokens, padding, outputs, drafts, rope, limit)
         if versions is not None:
             versions.allocate(steps)
-        result, done = inputs.new_empty(batch * outputs, self._plan.result_width, dtype=self.decoder.dtype), 0
+        result, done = self.new_results(batch * outputs), 0
         for index, pages in enumerate(paged.allocate(steps, is_temporary=is_temporary)):
             segments = steps[index]
             count = sum([segment.outputs for segment in segments])

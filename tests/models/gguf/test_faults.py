@@ -56,7 +56,7 @@ def test_a_fault_in_the_file_is_named(tmp_path, cause):
         ({"precision": "rough"}, "rough"),
         ({"quantize": "q9_9"}, "q9_9"),
         ({"quantize": "awq4"}, "awq4 can be read but not written"),
-        ({"requantize": True}, "go with quantize"),
+        ({"requantize": True}, "goes with quantize"),
         ({"quantize": "q4_0"}, "already quantized, as q8_0"),
         ({"gguf_file": "other.gguf"}, "is a file itself"),
     ],

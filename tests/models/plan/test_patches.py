@@ -211,21 +211,3 @@ def test_fewer_heads_than_at_loading():
     weight = attention.o_proj.weight.dequantize().chunk(2, 1)[0].contiguous()
     attention.o_proj = gllm_ext.nn.Linear(gllm_ext.quantize(weight, "f32"))
     assert_close(logits_of(model), logits_of(transformers_own(model)))
-
-
-@pytest.mark.slow
-def test_continuous_batching():
-    model, prompts = load(), [IDS[0].tolist(), IDS[1, :3].tolist()]
-    options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
-    results = model.generate_batch(
-        prompts,
-        generation_config=transformers.GenerationConfig(**options),
-        continuous_batching_config=transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64),
-        progress_bar=False,
-    )
-    twin = float_twin(model)
-    expected = [
-        twin.generate(torch.tensor([ids]), **options | {"eos_token_id": None})[0, len(ids) :].tolist()
-        for ids in prompts
-    ]
-    assert sorted(list(result.generated_tokens) for result in results.values()) == sorted(expected)

@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from gllm_ext import FormatError, load_model, load_tokenizer
-from gllm_ext._cli import chat, main
+from gllm_ext._cli import chat_template, main
 from gllm_ext._core.text import escape_control
 from support.fuzzing.originals import edit_json
 from support.gguf_files import rewrite_gguf
@@ -58,7 +58,7 @@ def run(capsys):
 )
 def test_a_templates_failure_is_one_line(run, originals, folder, monkeypatch, kind, template, cause):
     if "ran for" in cause:
-        monkeypatch.setattr(chat, "MAX_CPU_SECONDS", 0.1)
+        monkeypatch.setattr(chat_template, "MAX_CPU_SECONDS", 0.1)
     (folder / "chat_template.jinja").write_text(template)
     if kind == "gguf":
         changes = {"tokenizer.chat_template": template}

@@ -13,7 +13,7 @@ from gllm_ext._models.plan.cuda.program import Program
 from gllm_ext._models.plan.cuda.states import Transitions
 from gllm_ext._models.plan.cuda.workspace import Workspace
 from gllm_ext._models.plan.operators import KvLayer
-from gllm_ext._models.plan.paged_cache import PagedCache
+from gllm_ext._models.plan.paged_cache import Pools
 from gllm_ext._models.plan.pages import Pages
 from gllm_ext._models.plan.schedule import RopeTables, Segment
 from gllm_ext._models.plan.state_versions import StepStates
@@ -42,7 +42,7 @@ class Batch:
         self,
         segments: Sequence[Segment],
         rope: RopeTables,
-        paged: PagedCache,
+        paged: Pools,
         pages: list[list[Pages]],
         states: StepStates,
     ) -> None:

@@ -20,7 +20,7 @@ from gllm_ext._models.plan.cuda.launcher import Launcher
 from gllm_ext._models.plan.cuda.program import Program
 from gllm_ext._models.plan.cuda.sampler import DeviceSampler
 from gllm_ext._models.plan.cuda.workspace import Workspace
-from gllm_ext._models.plan.paged_cache import PagedCache
+from gllm_ext._models.plan.paged_cache import Pools
 from gllm_ext._models.plan.pages import Pages
 from gllm_ext._models.plan.schedule import RopeTables, Segment
 from gllm_ext._models.plan.snapshot import UnplannableError
@@ -79,7 +79,7 @@ class CudaExecutor:
         inputs: Tensor,
         segments: list[Segment],
         rope: RopeTables,
-        paged: PagedCache,
+        paged: Pools,
         pages: list[list[Pages]],
         out: Tensor,
         states: StepStates,
@@ -102,14 +102,14 @@ class CudaExecutor:
         rows = torch.cat([rows[each.first : each.first + each.tokens] for each in segments])
         Launcher(self._program, self._tensors, workspace, batch).run(rows, paged.pools(), outputs, out)
 
-    def sampler(self, batch: int, paged: PagedCache) -> DeviceSampler:
+    def sampler(self, batch: int, paged: Pools) -> DeviceSampler:
         """Returns the sampler that `decode_and_sample` ends in, and takes its tokens from."""
         sampler = self._borrow(batch, paged, samples=True)[0].sampler
         assert sampler is not None
         return sampler
 
     def decode_and_sample(
-        self, segments: list[Segment], rope: RopeTables, paged: PagedCache, pages: list[list[Pages]], states: StepStates
+        self, segments: list[Segment], rope: RopeTables, paged: Pools, pages: list[list[Pages]], states: StepStates
     ) -> None:
         self._decode(*self._borrow(len(segments), paged, samples=True), segments, rope, paged, pages, states)
 
@@ -119,7 +119,7 @@ class CudaExecutor:
         batch: Batch,
         segments: list[Segment],
         rope: RopeTables,
-        paged: PagedCache,
+        paged: Pools,
         pages: list[list[Pages]],
         states: StepStates,
     ) -> None:
@@ -144,7 +144,7 @@ class CudaExecutor:
             torch.cuda.empty_cache()  # Nothing else frees the memory of earlier calls' graphs.
         graph.graph = Graph(launch, self._device)
 
-    def _borrow(self, size: int, paged: PagedCache, *, samples: bool) -> tuple[DecodeGraph, Batch]:
+    def _borrow(self, size: int, paged: Pools, *, samples: bool) -> tuple[DecodeGraph, Batch]:
         """The graph goes back when this executor does. Its work may still be under way, so it keeps to one stream."""
         stream = torch.cuda.current_stream(self._device).cuda_stream
         shape = size, samples, stream, tuple(map(_dtype_of, paged.pools()))

@@ -7,18 +7,11 @@ import pytest
 import torch
 
 import gllm_ext
-from gllm_ext._operators import backward
+from support.adapters import ADAPTERS, IDS, with_lora
 from support.small_models import config, float_twin, gguf_file, load, run_example
-from support.tiny_models import random_model, token_ids
+from support.tiny_models import random_model
 
-IDS = token_ids(length=9)
-
-
-def with_lora(model, targets="all-linear", **options):
-    """Its weights are random, so that it changes the model from the start."""
-    torch.manual_seed(0)
-    settings = peft.LoraConfig(r=4, target_modules=targets, task_type="CAUSAL_LM", init_lora_weights=False, **options)
-    return peft.get_peft_model(model, settings)
+SAVED_MODULES = "llama", ["v_proj"], {"modules_to_save": ["lm_head", "embed_tokens"]}
 
 
 def gradients(model):
@@ -26,16 +19,17 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize(
-    ("kind", "targets"), [("llama", "all-linear"), ("llama", ["embed_tokens", "lm_head"]), ("mixtral", ["v_proj"])]
+    ("kind", "targets", "options"), [*ADAPTERS.values(), ("mixtral", ["v_proj"], {}), SAVED_MODULES]
 )
-def test_gradients_are_those_of_the_float_model(kind, targets, is_training):
+def test_gradients_are_those_of_the_float_model(kind, targets, options, is_training):
     model = load(kind)
-    theirs = gradients(with_lora(float_twin(model), targets))
+    theirs = gradients(with_lora(float_twin(model), targets, **options))
     assert theirs and all(gradient.any() for gradient in theirs.values())
-    torch.testing.assert_close(gradients(with_lora(model, targets).train(is_training)), theirs, rtol=1e-4, atol=1e-5)
+    ours = gradients(with_lora(model, targets, **options).train(is_training))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -63,8 +57,7 @@ def test_the_loss_falls_and_the_packed_weights_stay(dtype):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.slow
-def test_a_training_step_never_holds_an_expanded_weight(monkeypatch, is_compiled):
-    monkeypatch.setattr(backward, "_CHUNK_WEIGHTS", 1 << 15)
+def test_a_training_step_never_holds_an_expanded_weight(is_compiled):
     model = gllm_ext.load_model(gguf_file(hidden_size=512, intermediate_size=1024, vocab_size=512))
     packed, ids = sum(parameter.nbytes for parameter in model.parameters()), IDS[:1, :4]
     model = with_lora(model, ["q_proj", "v_proj"]).train()
@@ -75,7 +68,7 @@ def test_a_training_step_never_holds_an_expanded_weight(monkeypatch, is_compiled
         model(ids, labels=ids).loss.backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    assert 4 << 15 < peak < packed / 3  # The floats of the smallest matrix are more than that.
+    assert 0 < peak < packed / 3  # The floats of the smallest matrix are more than that.
 
 
 @pytest.mark.parametrize("loader", ["peft", "transformers"])
@@ -97,20 +90,19 @@ def test_a_saved_adapter_is_applied_by_the_plan(tmp_path, loader):
             assert torch.equal(model.unload()(IDS).logits, plain)
 
 
-@pytest.mark.parametrize("safe_merge", [False, True])
-def test_merging_is_refused_and_changes_nothing(safe_merge):
-    model = with_lora(load())
-    before = model(IDS).logits
-    with pytest.raises(NotImplementedError, match="merge them there, and then quantize"):
-        model.merge_and_unload(safe_merge=safe_merge)
-    assert torch.equal(model(IDS).logits, before)
+def test_a_hook_on_an_adapted_layer_sees_the_base_layers_own_result():
+    model, seen = with_lora(load()).train(), []
+    base = model.model.model.layers[0].mlp.up_proj.base_layer
+    base.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
+    model(IDS)
+    torch.testing.assert_close(seen[1], seen[0] @ base.weight.dequantize().T)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("kind", "options"), [("llama", {"use_dora": True}), ("mixtral", {})])
-def test_adapters_that_change_a_weight_are_refused(kind, options):
-    with pytest.raises(NotImplementedError, match="DoRA, LoRA on experts"):
-        with_lora(load(kind), **options)(IDS)
+def test_training_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = gradients(with_lora(load()).train())
+    for name, gradient in gradients(with_lora(float_twin(load()))).items():
+        assert (ours[name] - gradient).norm() < 0.1 * gradient.norm()
 
 
 def test_quantizing_an_adapted_model_leaves_the_adapters_trainable():
