@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import gllm_ext
-from gllm_ext._models.plan import paged_cache
+from gllm_ext._models.plan import paged_cache, paged_layer
 from gllm_ext._models.plan.arguments import CACHE
 from gllm_ext._models.plan.pages import FREED
 from support.card_models import expecting_plans, in_pieces, moved, on_card, on_cpu
@@ -112,6 +112,7 @@ def test_a_growing_cache_frees_each_layers_old_pool_before_the_next_grows(card, 
         return pool
 
     monkeypatch.setattr(paged_cache, "new_pool", noted)
+    monkeypatch.setattr(paged_layer, "new_pool", noted)
     with card.active(), expecting_plans():
         on_card(card, "llama3").generate(token_ids(1, 63).to(card.device), **GREEDY | {"max_new_tokens": 4})
     assert most == [0, 1, 2, 2, 2, 2]

@@ -23,7 +23,8 @@ class Batched(CBGenerateRunner):
         config = ContinuousBatchingConfig(page_size=PAGE_TOKENS, num_blocks=pages, max_requests_per_batch=_MAX_BATCH)
         super().__init__(model, None, send_results, config)
         self._processor = cast(PlannedBatchProcessor, self.manager.batch_processor)
-        self._processor.pickers = self._pickers = {}
+        self._pickers: dict[str, Any] = {}
+        self._processor.pickers = self._pickers
 
     def answer(self, request_id: int, job: Job) -> None:
         if self._fail_if_worker_died(request_id):

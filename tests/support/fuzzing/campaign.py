@@ -21,6 +21,7 @@ import transformers
 
 import gllm_ext
 from gllm_ext._cli import info
+from gllm_ext._models.sources import Source
 from gllm_ext._cli import main as command
 from support.fuzzing.damage import damage
 from support.fuzzing.originals import write_originals
@@ -62,7 +63,7 @@ def run_tokenizer(folder):
 
 def describe(folder):
     with contextlib.redirect_stdout(io.StringIO()):
-        info._describe_checkpoint(str(folder), None)
+        info._describe_checkpoint(Source(folder))
 
 
 def _run_command(*arguments):
