@@ -143,6 +143,7 @@ if(GLLM_MODULE)
   pybind11_add_module(_native NO_EXTRAS
     csrc/bindings/cpu/attention.cpp
     csrc/bindings/cpu/calls.cpp
+    csrc/bindings/cpu/formats.cpp
     csrc/bindings/cpu/module.cpp
     csrc/bindings/cpu/pages.cpp
     csrc/bindings/cpu/plan.cpp

@@ -1,5 +1,4 @@
 import os
-import os
 import re
 
 import pytest

@@ -1,6 +1,6 @@
-"""The build's last step: gathers the kernels' sources for NVRTC, and with nvcc compiles the common ones.
+"""The build's last step: gathers the GPU kernels' sources, and with nvcc compiles the common CUDA kernels.
 
-Both go into the build tree, as `_kernels/sources` and `_kernels/precompiled`, from where setup.py installs them.
+They go into the build tree, as `_kernels/{sources,metal,precompiled}`, from where setup.py installs them.
 """
 
 import argparse
@@ -90,6 +90,7 @@ def main() -> None:
         shutil.rmtree(program.bundle())
     (program.bundle() / "precompiled").mkdir(parents=True)
     gather_sources(arguments.tree)
+    shutil.copytree(ROOT / "csrc" / "metal", program.bundle() / "metal")
     if not arguments.nvcc:
         return
     if (nvcc := Nvcc(arguments.nvcc)).version >= program.OLDEST_CUDA:

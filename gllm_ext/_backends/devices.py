@@ -27,7 +27,8 @@ def check_device(device: torch.device | str) -> torch.device:
     except RuntimeError as error:
         raise ValueError(f"{device!r} is not a device") from error
     if device.type not in DEVICES:
-        names = " and on ".join(known.NAME for known in DEVICES.values())
+        *first, last = (known.NAME for known in DEVICES.values())
+        names = f"{', '.join(first)} and {last}"
         raise DeviceNotFoundError(f"gllm_ext has no kernels for {device}; it runs on {names}")
     DEVICES[device.type].check(device)
     return device

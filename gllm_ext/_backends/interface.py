@@ -49,7 +49,7 @@ class Routing(NamedTuple):
 class DeviceInfo:
     name: str
     capability: str
-    """The instruction set in use, such as "avx2", or the GPU's architecture, such as "sm_90"."""
+    """The instruction set in use, such as "avx2", or the GPU's architecture, such as "sm_90" or "metal"."""
     total_memory: int
     free_memory: int
     architectures: tuple[str, ...]
@@ -77,6 +77,8 @@ class Backend(Protocol):
     """Back ends with the same tag arrange packed bytes alike. A weight that moves between two tags is repacked."""
     CHECKS_INDICES: bool
     """If true, an index out of range raises. Otherwise it gives NaN, so that nothing waits for the device."""
+    WIDEST_FLOAT: torch.dtype
+    """Random numbers and long sums have this type. Apple's GPUs have no f64."""
 
     def supports(self, operation: str) -> bool:
         """`operation` is the name of an operator in `torch.ops.gllm_ext`, or "plan" for a whole step of a model.
@@ -274,4 +276,4 @@ class Backend(Protocol):
     def sample(
         self, logits: Tensor, uniforms: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, out: Tensor
     ) -> None:
-        """Each row's f64 in [0, 1) picks from the cumulative distribution, in the order of the ids."""
+        """Each row's random number in [0, 1) picks from the cumulative distribution, in the order of the ids."""

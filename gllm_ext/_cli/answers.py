@@ -41,7 +41,9 @@ _SAMPLING = {
 def add_answer_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add_model_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
-    parser.add_argument("--max-new-tokens", type=positive_int, default=max_new_tokens, metavar="N", help="(default: %(default)s)")
+    parser.add_argument(
+        "--max-new-tokens", type=positive_int, default=max_new_tokens, metavar="N", help="(default: %(default)s)"
+    )
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="end an answer before this text; may be repeated"
     )

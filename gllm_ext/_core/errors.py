@@ -28,12 +28,12 @@ class DeviceNotFoundError(Error):
 
 
 class DriverError(Error):
-    """The NVIDIA driver is too old, or is not installed properly."""
+    """The NVIDIA driver or macOS is too old, or the driver is not installed properly."""
 
 
 class CompilerError(Error):
-    """A CUDA kernel could not be compiled: NVRTC is missing or too old, or a graph is being captured."""
+    """A kernel could not be compiled: NVRTC is missing or too old, a graph is being captured, or Metal refused it."""
 
 
 class KernelLaunchError(Error):
-    """CUDA refused a launch, or reported that an earlier kernel failed."""
+    """CUDA or Metal refused a launch, or reported that an earlier kernel failed."""

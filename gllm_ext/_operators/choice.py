@@ -104,8 +104,8 @@ def _check_sampling(
     logits: Tensor, uniforms: Tensor, temperature: float, top_k: int | None, top_p: float, min_p: float
 ) -> Sequence[int]:
     rows, _ = check_logits(logits, "vocabulary")
-    if uniforms.dtype != torch.float64 or uniforms.shape != (rows,):
-        raise ValueError(f"uniforms must be [{rows}] of float64, not {list(uniforms.shape)} of {uniforms.dtype}")
+    if uniforms.dtype != (wanted := backend_of(logits).WIDEST_FLOAT) or uniforms.shape != (rows,):
+        raise ValueError(f"uniforms must be [{rows}] of {wanted}, not {list(uniforms.shape)} of {uniforms.dtype}")
     check_number(temperature, "temperature")
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be finite and at least 0, not {temperature}")

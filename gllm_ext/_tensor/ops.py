@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gllm_ext._backends import backend_of
 from gllm_ext._core.options import FORMAT_OF_DTYPE
 from gllm_ext._operators import choice, dense, elementwise, norms, paged, recurrent, reductions, rotary
 from gllm_ext._operators.attention import attention as _attention
@@ -292,11 +293,11 @@ def sample(
 ) -> Tensor:
     """Draws a token from each row of `[rows, vocabulary]`, as transformers would. A temperature of 0 is `argmax`.
 
-    A row that holds NaN or infinity, or only -inf, is a ValueError. On CUDA it gives -1, with no synchronization.
+    A row that holds NaN or infinity, or only -inf, is a ValueError. On a GPU it gives -1, with no synchronization.
     """
     rows, _ = choice.check_logits(logits, "vocabulary")
     check_number(temperature, "temperature")
-    uniforms = logits.new_empty(rows, dtype=torch.float64)
+    uniforms = logits.new_empty(rows, dtype=backend_of(logits).WIDEST_FLOAT)
     if temperature:  # Greedy decoding leaves the generator as it is.
         uniforms.uniform_(generator=generator)
     return choice.sample(logits.detach(), uniforms, temperature, top_k, top_p, min_p)

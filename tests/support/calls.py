@@ -223,7 +223,7 @@ def native_calls():
         _native.gemm_tile_configs("sm80", "q4_0", "f16", False)
         _native.gemv_shape("q4_0", "f16", 1, 20, 64, 80, 108)
         _native.dequant_instructions("q4_0")
-        _native.formats(), _native.isas(), _native.isa_name()
+        _native.formats(), _native.describe_format("iq2_xs"), _native.isas(), _native.isa_name()
     return {name: list(found.values()) for name, found in calls.items()}
 
 

@@ -12,6 +12,7 @@
 #include "bindings/common/tile_configs.h"
 #include "bindings/cpu/attention.h"
 #include "bindings/cpu/calls.h"
+#include "bindings/cpu/formats.h"
 #include "bindings/cpu/pages.h"
 #include "bindings/cpu/plan.h"
 #include "bindings/cpu/process.h"
@@ -25,7 +26,6 @@
 #include "cpu/matmul/linear.h"
 #include "cpu/matmul/lut.h"
 #include "cpu/matmul/repack.h"
-#include "cpu/quantize/quantize.h"
 #include "cpu/quantize/validate.h"
 #include "cpu/reference/reference.h"
 
@@ -35,16 +35,6 @@ namespace gllm::bindings {
 namespace {
 
 using Name = std::string_view;
-
-py::list formats() {
-  py::list result;
-  for (FormatId id = 0; id < kFormatCount; ++id) {
-    const Format& format = kFormats[id];
-    result.append(py::make_tuple(format.name, format.ggml_type, format.block, format.block_bytes,
-                                 format.encoding().group(), cpu::can_quantize(id)));
-  }
-  return result;
-}
 
 py::dict isas() {
   py::dict result;
@@ -210,7 +200,6 @@ PYBIND11_MODULE(_native, module) {
   using namespace gllm::bindings;
   connect_to_torch();
   install_process_hooks();
-  module.def("formats", formats);
   module.def("isas", isas);
   module.def("isa_name", isa_name);
   module.def("check_memory", check_memory);
@@ -228,6 +217,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("dequantize_lut", dequantize_lut);
   module.def("lut_gemv", lut_gemv);
   module.attr("TILE_ROWS") = gllm::cpu::kTileRows;
+  define_formats(module);
   define_plan(module);
   define_step(module);
   define_pages(module);

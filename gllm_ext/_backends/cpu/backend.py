@@ -14,6 +14,7 @@ from gllm_ext._formats.kv_pages import stored
 
 LAYOUT_TAG = "cpu"
 CHECKS_INDICES = True
+WIDEST_FLOAT = torch.float64
 
 
 def supports(operation: str) -> bool:

@@ -28,6 +28,7 @@ from gllm_ext._kernels.program import OLDEST_SM, Kernel, Program
 
 LAYOUT_TAG = "cuda"
 CHECKS_INDICES = False
+WIDEST_FLOAT = torch.float64
 
 _MODULE = "gllm_ext._native_cuda"
 _QUANTIZER_VEC_ELEMS = 8  # The kernel that quantizes activations takes rows of a multiple of this.

@@ -62,7 +62,7 @@ class LutStorage(Storage):
             group_size = self.activation_group_size(precision)
             x = fake_quantize(backend.quantize_activations, x, precision, group_size, torch.float32)
         if tokens > _MAX_GEMV_TOKENS:
-            x = x if x.dtype == torch.float16 and not x.is_cpu else x.float()
+            x = x if x.dtype == torch.float16 and x.is_cuda else x.float()
             chunks = torch_gemm.dequantized_chunks(partial(backend.dequantize_lut, *operands, None), rows, x)
             torch_gemm.linear(x, chunks, bias, activation, out)
         elif x.dtype == out.dtype:

@@ -16,9 +16,9 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from gllm_ext._core.torch_compat import is_plain_eager
 from gllm_ext._models.parallel.modules import ShardedLinear
+from gllm_ext._models.plan.alternating_states import AlternatingStates
 from gllm_ext._models.plan.arguments import CACHE, check_options
-from gllm_ext._models.plan.cuda.executor import CudaExecutor
-from gllm_ext._models.plan.cuda.states import AlternatingStates
+from gllm_ext._models.plan.cpu_executor import CpuExecutor
 from gllm_ext._models.plan.masks import left_padding
 from gllm_ext._models.plan.paged_cache import PagedCache
 from gllm_ext._models.plan.runner import Runner
@@ -159,7 +159,7 @@ class Generation:
     def _cache_for_running_ahead(self) -> tuple[PagedCache, AlternatingStates | None] | None:
         """Opens the KV cache, unless some Python must see a token before the GPU may go on from it."""
         runner, criteria, length = self._runner, self._criteria, self._ids.shape[1]
-        if runner is None or not isinstance(runner.executor, CudaExecutor) or not self._can_run_plan:
+        if runner is None or isinstance(runner.executor, CpuExecutor) or not self._can_run_plan:
             return None
         if runner.decoder.is_sharded:  # A rank without a plan would never join the collectives of a step too many.
             return None
@@ -188,7 +188,7 @@ class Generation:
         runner, max_length = self._runner, self._criteria.max_length
         assert runner is not None
         executor = runner.executor
-        assert isinstance(executor, CudaExecutor)
+        assert not isinstance(executor, CpuExecutor)
         sampler, length = executor.sampler(len(logits), paged), self._ids.shape[1]
         sampler.start(self._sampler.sampling, self._ids)
         sampler.prepare(length)

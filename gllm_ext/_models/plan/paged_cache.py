@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache
 
 from gllm_ext import _native
 from gllm_ext._backends import backend_of
-from gllm_ext._backends.cuda import backend as cuda
+from gllm_ext._backends.cpu import backend as cpu
 from gllm_ext._core.options import COMPUTE_DTYPES
 from gllm_ext._models.plan.changes import Change, apply_changes
 from gllm_ext._models.plan.operators import KvLayer
@@ -243,8 +243,8 @@ def _copy_into(pool: Tensor, layer: Any, table: PageTable) -> bool:
         )
         if len(pool) == 1:
             keys, values = torch.cat([keys, values], -1), None
-        if backend_of(pool) is cuda:
-            cuda.append_kv(keys, values, pool, slots.to(pool.device))
+        if (backend := backend_of(pool)) is not cpu:
+            backend.append_kv(keys, values, pool, slots.to(pool.device))
         elif not _native.append_kv(keys, values, slots, pool):
             return False
     return True

@@ -10,10 +10,12 @@ from transformers.generation import logits_process as hf
 from gllm_ext import _native
 from gllm_ext._backends import backend_of
 from gllm_ext._backends.cuda import backend as cuda
-from gllm_ext._backends.cuda import streams
-from gllm_ext._models.plan.cuda.sampler import DeviceSampler
-from gllm_ext._models.plan.cuda.workspace import Workspace
+from gllm_ext._backends.metal import backend as metal
+from gllm_ext._models.plan.cuda.sampler import CudaSampler
+from gllm_ext._models.plan.device_sampler import DeviceSampler
+from gllm_ext._models.plan.metal.sampler import MetalSampler
 from gllm_ext._models.plan.sampling import Sampling
+from gllm_ext._models.plan.workspace import Workspace
 from gllm_ext._models.runtime import stock
 
 # The native code applies these in this order, which is the one in which `generate` lists them.
@@ -27,6 +29,7 @@ _NATIVE = (
     hf.MinPLogitsWarper,
 )
 _FILTERS = _NATIVE[3:]
+_ON_DEVICE: dict[object, type[DeviceSampler]] = {cuda: CudaSampler, metal: MetalSampler}
 
 
 class Sampler:
@@ -62,12 +65,12 @@ class Sampler:
 
     def skip_a_draw(self, logits: Tensor) -> None:
         """A GPU that runs ahead draws once too often. Doing likewise leaves the generator in the same state."""
-        if backend_of(logits) is cuda and self.sampling.temperature:
-            streams.fill_uniform(logits.new_empty(len(logits), dtype=torch.float64))
+        if (backend := backend_of(logits)) in _ON_DEVICE and self.sampling.temperature:
+            _ON_DEVICE[backend].streams.fill_uniform(logits.new_empty(len(logits), dtype=backend.WIDEST_FLOAT))
 
     def pick(self, ids: Tensor, scores: Tensor, *, may_overwrite: bool) -> list[int]:
-        if backend_of(scores) is cuda:
-            sampler = DeviceSampler(Workspace(scores.device), *scores.shape)
+        if on_device := _ON_DEVICE.get(backend_of(scores)):
+            sampler = on_device(Workspace(scores.device), *scores.shape)
             sampler.start(self.sampling, ids)
             sampler.prepare(ids.shape[1])
             sampler.launch(scores.float().contiguous())
@@ -87,7 +90,7 @@ class Sampler:
 
 
 def checked(tokens: list[Any]) -> list[int]:
-    """The CPU reports a failure as None, and CUDA as -1."""
+    """The CPU reports a failure as None, and a GPU as -1."""
     if None in tokens or -1 in tokens:
         raise RuntimeError("cannot sample: the scores hold NaN or infinity, or rule out every token")
     return tokens

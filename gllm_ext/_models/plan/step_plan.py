@@ -7,21 +7,24 @@ from torch import Tensor
 from torch.nn import Module
 
 from gllm_ext import _native
-from gllm_ext._backends import backend_of
+from gllm_ext._backends import BACKENDS, backend_of
 from gllm_ext._backends.cuda import backend as cuda
+from gllm_ext._backends.metal import backend as metal
 from gllm_ext._core.torch_compat import any_requires_grad, global_forward_hooks, global_forward_pre_hooks
 from gllm_ext._models.plan.builder import Builder
 from gllm_ext._models.plan.cpu_executor import CpuExecutor
 from gllm_ext._models.plan.cuda.executor import CudaExecutor, IdleGraphs
 from gllm_ext._models.plan.cuda.program import Program
 from gllm_ext._models.plan.decoder import Decoder
+from gllm_ext._models.plan.metal import launcher as metal_launcher
+from gllm_ext._models.plan.metal.executor import MetalExecutor
 from gllm_ext._models.plan.operators import Experts
 from gllm_ext._models.plan.snapshot import Snapshot, UnplannableError
 from gllm_ext._models.runtime import stock
 
 PLANS = "_gllm_plans"  # A base model keeps its plans under this name.
 
-Executor = CpuExecutor | CudaExecutor
+Executor = CpuExecutor | CudaExecutor | MetalExecutor
 """It runs the steps of one call. It holds the weights' memory, so nothing that happens to the model pulls that away."""
 
 
@@ -47,6 +50,7 @@ class StepPlan:
             self._obstacle = str(error)
             return
         self.result_width = builder.widths[0]
+        self._for_metal = metal_launcher.Program(builder.operators, builder.widths, decoder.kv_layers, decoder.dtype)
         self._program = Program(builder.operators, builder.widths, decoder.kv_layers, decoder.dtype)
         self._graphs = IdleGraphs()
         self._weights, self._attributes = zip(*builder.tensors, strict=True)
@@ -73,6 +77,8 @@ class StepPlan:
         tensors = self._tensors(weights)
         if backend_of(like) is cuda:
             return CudaExecutor(self._program, self._graphs, tensors, like.device)
+        if backend_of(like) is metal:
+            return MetalExecutor(self._for_metal, tensors, like.device)
         if self._native is None:
             raise UnplannableError("on the CPU, a plan takes no sharded experts")
         self._graphs = IdleGraphs()  # The model may have left a GPU, whose memory they hold.
@@ -94,8 +100,8 @@ def _embedding_dtype(base: Module) -> torch.dtype | None:
 
 
 def check_device(like: Tensor) -> None:
-    if not ((like.is_cpu or like.is_cuda) and backend_of(like).supports("plan")):
-        raise UnplannableError("plans run only on CUDA, and on the CPU's tuned kernels")
+    if not ((like.is_cpu or like.device.type in BACKENDS) and backend_of(like).supports("plan")):
+        raise UnplannableError("plans run only on a GPU, and on the CPU's tuned kernels")
     if like.is_cuda and torch.cuda.is_current_stream_capturing():
         raise UnplannableError("a graph of the user's is being captured, which would freeze the KV cache's length")
 

@@ -11,12 +11,12 @@ from gllm_ext._backends.cuda import streams
 from gllm_ext._core.options import FORMAT_OF_DTYPE
 from gllm_ext._models.plan.cuda.program import Program
 from gllm_ext._models.plan.cuda.states import Transitions
-from gllm_ext._models.plan.cuda.workspace import Workspace
 from gllm_ext._models.plan.operators import KvLayer
 from gllm_ext._models.plan.paged_cache import Pools
 from gllm_ext._models.plan.pages import Pages
 from gllm_ext._models.plan.schedule import RopeTables, Segment
 from gllm_ext._models.plan.state_versions import StepStates
+from gllm_ext._models.plan.workspace import Workspace
 
 
 def layer_fields(

@@ -14,20 +14,19 @@ from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda import streams
 from gllm_ext._backends.cuda.graph import Graph
 from gllm_ext._backends.cuda.planner import forced_path
-from gllm_ext._core.options import COMPUTE_DTYPES, switch
+from gllm_ext._core.options import switch
 from gllm_ext._models.plan.cuda.batch import Batch
 from gllm_ext._models.plan.cuda.launcher import Launcher
 from gllm_ext._models.plan.cuda.program import Program
-from gllm_ext._models.plan.cuda.sampler import DeviceSampler
-from gllm_ext._models.plan.cuda.workspace import Workspace
+from gllm_ext._models.plan.cuda.sampler import CudaSampler
 from gllm_ext._models.plan.paged_cache import Pools
 from gllm_ext._models.plan.pages import Pages
 from gllm_ext._models.plan.schedule import RopeTables, Segment
 from gllm_ext._models.plan.snapshot import UnplannableError
 from gllm_ext._models.plan.state_versions import StepStates
+from gllm_ext._models.plan.workspace import Workspace, check_weights
 
 _MAX_GRAPHS = 16
-_DTYPES = {*COMPUTE_DTYPES, torch.uint8, torch.int32}
 _dtype_of = attrgetter("dtype")
 
 
@@ -38,7 +37,7 @@ class DecodeGraph:
         self.workspace = workspace = Workspace(device)
         self.inputs = workspace.get("inputs", (batch,), torch.int64)
         self.result = workspace.get("result", (batch, program.widths[0]), program.dtype)
-        self.sampler = DeviceSampler(workspace, batch, program.widths[0]) if samples else None
+        self.sampler = CudaSampler(workspace, batch, program.widths[0]) if samples else None
         self.graph: Graph | None = None
         self.has_run = False
 
@@ -67,10 +66,7 @@ class CudaExecutor:
     def __init__(self, program: Program, graphs: IdleGraphs, tensors: list[Tensor], device: torch.device) -> None:
         if program.obstacle is not None:
             raise UnplannableError(program.obstacle)
-        if set(map(attrgetter("device"), tensors)) != {device}:
-            raise UnplannableError("a weight is on another device")
-        if not (all(map(Tensor.is_contiguous, tensors)) and _DTYPES.issuperset(map(_dtype_of, tensors))):
-            raise UnplannableError("a weight has gaps, or an odd type")
+        check_weights(tensors, device)
         self._program, self._graphs, self._tensors, self._device = program, graphs, tensors, device
         self._borrowed: dict[Hashable, tuple[DecodeGraph, Batch]] = {}
 
@@ -102,7 +98,7 @@ class CudaExecutor:
         rows = torch.cat([rows[each.first : each.first + each.tokens] for each in segments])
         Launcher(self._program, self._tensors, workspace, batch).run(rows, paged.pools(), outputs, out)
 
-    def sampler(self, batch: int, paged: Pools) -> DeviceSampler:
+    def sampler(self, batch: int, paged: Pools) -> CudaSampler:
         """Returns the sampler that `decode_and_sample` ends in, and takes its tokens from."""
         sampler = self._borrow(batch, paged, samples=True)[0].sampler
         assert sampler is not None

@@ -23,7 +23,7 @@ from gllm_ext._models.plan import operators as op
 from gllm_ext._models.plan.cuda.batch import Batch, layer_fields
 from gllm_ext._models.plan.cuda.fusion import AddNorm, Attention, Branch, Fused, GatedConv, GatedNorm, Rotation
 from gllm_ext._models.plan.cuda.program import EXACT, MAX_JOINED, Program, are_heads_like_experts
-from gllm_ext._models.plan.cuda.workspace import Workspace
+from gllm_ext._models.plan.workspace import Workspace
 
 
 class Launcher:

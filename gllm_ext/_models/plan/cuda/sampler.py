@@ -1,65 +1,22 @@
-"""Picks tokens on the device. Its settings are data there, so one graph serves any."""
-
-from collections.abc import Sequence
+"""Picks tokens on an NVIDIA GPU."""
 
 import torch
 from torch import Tensor
 
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda import streams
-from gllm_ext._models.plan.cuda.workspace import Workspace
-from gllm_ext._models.plan.sampling import Sampling
-
-_SEEN, _SUPPRESSED = 1, 2  # These are the flags of csrc/cuda/ops/choice.h.
-_VEC_ELEMS = 8
+from gllm_ext._models.plan.device_sampler import DeviceSampler
+from gllm_ext._models.plan.workspace import Workspace
 
 
-class DeviceSampler:
+class CudaSampler(DeviceSampler):
+    streams = streams
+
     def __init__(self, workspace: Workspace, batch: int, vocabulary: int) -> None:
-        self._vocabulary = vocabulary
-        # The rows have at least one spare column, which takes the flags of ids that are to be ignored.
-        shape = batch, (vocabulary // _VEC_ELEMS + 1) * _VEC_ELEMS
-        self._flags = workspace.get("flags", shape, torch.uint8)
-        self._scores = workspace.get("scores", shape, torch.float32)
-        self._settings = workspace.get("settings", (6,), torch.float32)
-        self._uniforms = workspace.get("uniforms", (batch,), torch.float64)
-        self._picked = workspace.get("picked", (batch,), torch.int64)
-        self.next_ids = workspace.get("inputs", (batch,), torch.int64)
-
-    def start(self, sampling: Sampling, history: Tensor, softcap: float = 0.0) -> None:
-        """From here on, the kernel itself notes the tokens that it picks."""
-        self._sampling, self._suppressed = sampling, list[int]()
-        filters = sampling.temperature, min(sampling.top_k, self._vocabulary), sampling.top_p, sampling.min_p
-        streams.upload([softcap, sampling.repetition_penalty, *filters], self._settings)
-        self._flags.zero_()
-        if sampling.repetition_penalty != 1:
-            starts = streams.uploaded(sampling.penalty_starts, torch.int64, history.device)[:, None]
-            is_late = torch.arange(history.shape[1], device=history.device) >= starts
-            counts = is_late & (history >= 0) & (history < self._vocabulary)
-            self._flags.scatter_(1, history.long().where(counts, self._vocabulary), _SEEN)
-
-    def set_softcap(self, softcap: float) -> None:
-        streams.upload([softcap], self._settings[:1])
-
-    def prepare(self, length: int) -> None:
-        """Comes before each pick. The text has `length` tokens so far."""
-        if (suppressed := self._sampling.suppressed(length, self._vocabulary)) != self._suppressed:
-            self._flags &= _SEEN
-            for token in suppressed:
-                self._flags[:, token] |= _SUPPRESSED
-            self._suppressed = suppressed
-        if self._sampling.temperature:
-            streams.fill_uniform(self._uniforms)
+        super().__init__(workspace, batch, vocabulary)
+        self._scores = workspace.get("scores", tuple(self._flags.shape), torch.float32)
 
     def launch(self, logits: Tensor) -> None:
         use_pdl = cuda.uses_pdl(cuda.native().describe_device(logits)[0])
         operands = self._settings, self._uniforms, self._flags, self._scores, self._picked, self.next_ids
         cuda.native().sample(logits, *operands, use_pdl)
-
-    def download(self) -> streams.Download:
-        """A token is -1 where none could be sampled."""
-        return streams.Download(self._picked)
-
-    def force(self, rows: Sequence[bool], token: int) -> None:
-        """Replaces what these rows feed to the next step."""
-        self.next_ids.masked_fill_(streams.uploaded(rows, torch.bool, self.next_ids.device), token)

@@ -1,9 +1,22 @@
-"""Holds the memory of a step on the device. A graph has its own, since it remembers every address."""
+"""Holds the memory of a step on a GPU. A graph has its own, since it remembers every address."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
+
+from gllm_ext._core.options import COMPUTE_DTYPES
+from gllm_ext._models.plan.snapshot import UnplannableError
+
+_DTYPES = {*COMPUTE_DTYPES, torch.uint8, torch.int32}
+
+
+def check_weights(tensors: Sequence[Tensor], device: torch.device) -> None:
+    if set(map(attrgetter("device"), tensors)) != {device}:
+        raise UnplannableError("a weight is on another device")
+    if not (all(map(Tensor.is_contiguous, tensors)) and _DTYPES.issuperset(map(attrgetter("dtype"), tensors))):
+        raise UnplannableError("a weight has gaps, or an odd type")
 
 
 class Workspace:

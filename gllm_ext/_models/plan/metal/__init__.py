@@ -1,0 +1,1 @@
+"""Runs plans on Apple's GPUs, as runs of dispatches."""
