@@ -25,6 +25,8 @@ INDEX_ATTRIBUTES = (
     "simdgroup_index_in_threadgroup",
     "simdgroups_per_threadgroup",
     "threads_per_simdgroup",
+    "thread_index_in_quadgroup",
+    "quadgroup_index_in_threadgroup",
 )
 
 LIBRARY_HEADER = re.compile(r"^[ \t]*#[ \t]*include\s*<metal_(stdlib|simdgroup|simdgroup_matrix|math|common)>", re.M)
@@ -44,7 +46,6 @@ SUFFIXED_LITERAL = re.compile(r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|\d+e
 NOT_IN_METAL = {
     r"\b(double|long\s+long|goto|new|virtual|throw|try)\b": "Metal has no `{}`",
     r"\[\[\s*(function_constant|threadgroup)\s*\(": "compile_shader cannot set a [[{}]]",
-    r"\bthreadgroup\s[\w\s:]+(\[[^;]*\])?\s*=": "a threadgroup variable cannot have an initializer",
 }
 
 
@@ -86,10 +87,10 @@ def refuse(code, position, message):
     raise SyntaxError(f"{FILE_NAME}:{line}: error: {message}")
 
 
-def refuse_what_metal_lacks(code, rules=NOT_IN_METAL):
+def refuse_what_metal_lacks(code):
     """Refuses what a C++ compiler would accept."""
     code = re.sub(STRING, lambda match: '"' * len(match[0]), code)
-    for pattern, message in rules.items():
+    for pattern, message in NOT_IN_METAL.items():
         if match := re.search(pattern, code):
             refuse(code, match.start(), message.format(*match.groups()))
 
@@ -111,6 +112,10 @@ def replace_threadgroup_variables(code, declare):
         declarators = re.findall(DECLARATOR, match["names"])
         return " ".join(declare(f"{match['type']} {extents}", name) for name, extents in declarators)
 
+    # A declaration that the pattern missed would silently give each thread a variable of its own.
+    others = replace(THREADGROUP_VARIABLES, lambda _: "", code)
+    if match := re.search(r"\bthreadgroup\s+[\w:]+\s[\w:\s]*\w\s*[\[={]", others):
+        refuse(others, match.start(), "a threadgroup variable needs the form `threadgroup T name[size];`")
     return replace(THREADGROUP_VARIABLES, declarations, code)
 
 
@@ -127,6 +132,16 @@ def find_kernels(code):
     for match in INSTANTIATION.finditer(code):
         kernels[re.sub(r'["\s]', "", match[1])] = Kernel(match[2], templates[match[3]])
     return kernels
+
+
+def block(code, start):
+    """The positions from `start` to the end of the next block in braces."""
+    depth = 0
+    for brace in re.compile("[{}]").finditer(code, start):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return range(start, brace.end())
+    return range(start, len(code))
 
 
 def _declarations(code, start):

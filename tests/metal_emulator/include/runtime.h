@@ -16,6 +16,8 @@ enum class Attribute {
   simdgroup_index_in_threadgroup,
   simdgroups_per_threadgroup,
   threads_per_simdgroup,
+  thread_index_in_quadgroup,
+  quadgroup_index_in_threadgroup,
 };
 
 enum class Operation {

@@ -35,7 +35,8 @@ constexpr To as_type(From value) {
 namespace emulator {
 
 template <class T>
-constexpr bool is_integer = is_one_of<T, bool, char, int8_t, uchar, short, ushort, int, uint, long, ulong>;
+constexpr EMULATOR_CONSTANT bool is_integer =
+    is_one_of<T, bool, char, int8_t, uchar, short, ushort, int, uint, long, ulong>;
 
 }  // namespace emulator
 
@@ -43,11 +44,12 @@ constexpr bool is_integer = is_one_of<T, bool, char, int8_t, uchar, short, ushor
 class bfloat {
  public:
   bfloat() = default;
-  constexpr explicit bfloat(float value) : bits_(rounded(as_type<uint>(value))) {}
+  constexpr explicit bfloat(float value) : bits_(round_bits_(as_type<uint>(value))) {}
   template <class T, emulator::Require<emulator::is_integer<T>> = 0>
   constexpr bfloat(T value) : bfloat(float(value)) {}
 
   constexpr operator float() const { return as_type<float>(uint(bits_) << 16); }
+  EMULATOR_WITH_SPACES(operator float() const __constant;)
   constexpr bfloat operator-() const { return bfloat(-float(*this)); }
 
 #define EMULATOR_OPERATOR(op)                                            \
@@ -66,7 +68,7 @@ class bfloat {
 #undef EMULATOR_OPERATOR
 
  private:
-  static constexpr ushort rounded(uint bits) {
+  static constexpr ushort round_bits_(uint bits) {
     const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
     return is_nan ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
@@ -77,10 +79,10 @@ class bfloat {
 namespace emulator {
 
 template <class T>
-constexpr bool is_real = is_one_of<T, float, half, bfloat>;
+constexpr EMULATOR_CONSTANT bool is_real = is_one_of<T, float, half, bfloat>;
 
 template <class T>
-constexpr bool is_scalar = is_integer<T> || is_real<T> || __is_enum(T);
+constexpr EMULATOR_CONSTANT bool is_scalar = is_integer<T> || is_real<T> || __is_enum(T);
 
 }  // namespace emulator
 
@@ -89,7 +91,7 @@ namespace metal {
 template <class T>
 struct is_integral : bool_constant<emulator::is_integer<remove_cv_t<T>>> {};
 template <class T>
-constexpr bool is_integral_v = is_integral<T>::value;
+constexpr EMULATOR_CONSTANT bool is_integral_v = is_integral<T>::value;
 
 template <class T>
 struct numeric_limits;

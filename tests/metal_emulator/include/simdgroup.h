@@ -8,7 +8,8 @@ namespace emulator {
 
 // Metal's simdgroup functions take neither bool, bfloat nor 64-bit integers.
 template <class T>
-constexpr bool is_lane_value = is_one_of<T, char, int8_t, uchar, short, ushort, int, uint, half, float>;
+constexpr EMULATOR_CONSTANT bool is_lane_value =
+    is_one_of<T, char, int8_t, uchar, short, ushort, int, uint, half, float>;
 
 // The type of 32 bits in which a value goes to the runtime.
 template <class T>
@@ -56,13 +57,13 @@ EMULATOR_COMBINE(simd_prefix_inclusive_sum, kPrefixInclusiveSum)
 inline bool simd_any(bool value) { return simd_max(int(value)); }
 inline bool simd_all(bool value) { return simd_min(int(value)); }
 
-#define EMULATOR_SHUFFLE(name, source_lane)                                              \
-  template <class T, emulator::Require<emulator::is_lane_value<T>> = 0>                  \
-  T name(T value, ushort n) {                                                            \
-    using Wide = emulator::Wide<T>;                                                      \
-    const int lane = emulator::lane();                                                   \
-    return T(as_type<Wide>(emulator::shuffle(as_type<uint>(Wide(value)), source_lane))); \
-  }                                                                                      \
+#define EMULATOR_SHUFFLE(name, source_lane)                                        \
+  template <class T, emulator::Require<emulator::is_lane_value<T>> = 0>            \
+  T name(T value, ushort n) {                                                      \
+    using W = emulator::Wide<T>;                                                   \
+    const int lane = emulator::lane();                                             \
+    return T(as_type<W>(emulator::shuffle(as_type<uint>(W(value)), source_lane))); \
+  }                                                                                \
   EMULATOR_VECTOR_FORM(name, (vec<T, N, P> a, ushort n), a[i], n)
 EMULATOR_SHUFFLE(simd_shuffle, n)
 EMULATOR_SHUFFLE(simd_broadcast, n)
@@ -70,6 +71,12 @@ EMULATOR_SHUFFLE(simd_shuffle_xor, lane ^ n)
 EMULATOR_SHUFFLE(simd_shuffle_down, lane + n < 32 ? lane + n : lane)
 EMULATOR_SHUFFLE(simd_shuffle_up, lane >= n ? lane - n : lane)
 #undef EMULATOR_SHUFFLE
+
+template <class T>
+T quad_sum(T value) {
+  value += simd_shuffle_xor(value, 1);
+  return value + simd_shuffle_xor(value, 2);
+}
 
 template <class T, int Columns, int Rows = Columns>
 struct simdgroup_matrix {
@@ -83,7 +90,7 @@ struct simdgroup_matrix {
     EMULATOR_FOR_EACH(i, 2) pair_[i] = i == offset ? diagonal : T(0);
   }
 
-  vec<T, 2>& thread_elements() { return pair_; }
+  EMULATOR_THREAD vec<T, 2>& thread_elements() EMULATOR_THREAD { return pair_; }
 
   vec<T, 2> pair_;
 };
@@ -143,12 +150,7 @@ namespace metal {
     target[at.x] = m.pair_.x;                                                                                \
     target[at.y] = m.pair_.y;                                                                                \
   }
-#ifdef EMULATOR_DEVICE  // Only the syntax pass has address spaces.
-EMULATOR_MATRIX_ACCESS(EMULATOR_DEVICE)
-EMULATOR_MATRIX_ACCESS(EMULATOR_THREADGROUP)
-#else
-EMULATOR_MATRIX_ACCESS()
-#endif
+EMULATOR_EACH_SHARED_SPACE(EMULATOR_MATRIX_ACCESS)
 #undef EMULATOR_MATRIX_ACCESS
 
 }  // namespace metal

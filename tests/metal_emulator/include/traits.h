@@ -1,11 +1,13 @@
 // The part of <metal_type_traits> that the stand-in and the calibration kernels need.
 #pragma once
 
+#include "spaces.h"
+
 namespace metal {
 
 template <class T, T V>
 struct integral_constant {
-  static constexpr T value = V;
+  static constexpr EMULATOR_CONSTANT T value = V;
   constexpr operator T() const { return V; }
 };
 template <bool V>
@@ -18,7 +20,7 @@ struct is_same : false_type {};
 template <class A>
 struct is_same<A, A> : true_type {};
 template <class A, class B>
-constexpr bool is_same_v = is_same<A, B>::value;
+constexpr EMULATOR_CONSTANT bool is_same_v = is_same<A, B>::value;
 
 template <bool Condition, class T = void>
 struct enable_if {};
@@ -54,7 +56,7 @@ using remove_cv_t = typename remove_cv<T>::type;
 namespace emulator {
 
 template <class T, class... Choices>
-constexpr bool is_one_of = (metal::is_same_v<T, Choices> || ...);
+constexpr EMULATOR_CONSTANT bool is_one_of = (metal::is_same_v<T, Choices> || ...);
 
 template <bool Condition>
 using Require = metal::enable_if_t<Condition, int>;

@@ -51,8 +51,13 @@ struct alignas(sizeof(T) * (Packed ? 1 : N + (N == 3))) vec : emulator::Elements
     EMULATOR_FOR_EACH(i, N) this->at_[i] = T(other.at_[i]);
   }
 
-  constexpr T& operator[](int i) { return this->at_[i]; }
-  constexpr const T& operator[](int i) const { return this->at_[i]; }
+#define EMULATOR_ELEMENT(space)                                       \
+  constexpr space T& operator[](int i) space { return this->at_[i]; } \
+  constexpr const space T& operator[](int i) const space { return this->at_[i]; }
+  EMULATOR_EACH_WRITABLE_SPACE(EMULATOR_ELEMENT)
+#undef EMULATOR_ELEMENT
+  EMULATOR_WITH_SPACES(const __constant T& operator[](int i) const __constant;)
+  EMULATOR_WITH_SPACES(template <class = void> vec(const __constant vec& other);)
 
 #define EMULATOR_UNARY(op)                             \
   friend constexpr vec operator op(vec a) {            \

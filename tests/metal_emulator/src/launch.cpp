@@ -116,6 +116,7 @@ void run_threadgroup() {
 }  // namespace
 
 void wait(Operation operation, const void* site) {
+  races::check_repeated_writes();
   current->call.operation = operation;
   current->call.site = site;
   switch_context(&current->context, scheduler);
@@ -159,6 +160,10 @@ unsigned attribute(Attribute which, int axis) {
       return divide_up(group.thread_count, kLanes);
     case Attribute::threads_per_simdgroup:
       return kLanes;
+    case Attribute::thread_index_in_quadgroup:
+      return current->index % 4;
+    case Attribute::quadgroup_index_in_threadgroup:
+      return current->index / 4;
   }
   __builtin_unreachable();
 }

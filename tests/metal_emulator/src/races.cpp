@@ -3,6 +3,7 @@
 #include "races.h"
 
 #include <algorithm>
+#include <cstring>
 #include <unordered_map>
 #include <vector>
 
@@ -73,15 +74,36 @@ Distance distance(Stamp stamp, Space space, uint32_t group_barrier, uint32_t sim
   return stamp.time < simdgroup_barrier ? kOrdered : kOtherLane;
 }
 
-[[noreturn]] void report(const Access& access, const char* name, uintptr_t offset, const char* verb, Stamp stamp) {
-  fault(access.site, "race: %s of byte %lu of `%s`, which thread %d %s", access.verb(), offset, name, stamp.thread,
-        verb);
-}
+struct Conflict {
+  Access access;
+  const char* name;
+  uintptr_t offset;
+  const char* earlier_verb;
+  int earlier_thread;
+  Distance gap;
+
+  [[noreturn]] void report() const {
+    fault(access.site, "race: %s of byte %lu of `%s`, which thread %d%s %s%s", access.verb(), offset, name,
+          earlier_thread, gap == kOtherThreadgroup ? " of another threadgroup" : "", earlier_verb,
+          gap == kOtherThreadgroup ? "" : " with no barrier between");
+  }
+};
+
+// A write over another thread's, which is a race unless it leaves the cell as it was.
+struct RepeatedWrite {
+  Conflict conflict;
+  const void* address;
+  size_t bytes;
+  uint32_t before;
+};
+
+std::vector<RepeatedWrite> repeated_writes;
 
 }  // namespace
 
 void begin_launch() {
   pages.clear();
+  repeated_writes.clear();
   std::fill(std::begin(recent_pages), std::end(recent_pages), RecentPage{});
   std::fill(std::begin(simdgroup_barriers), std::end(simdgroup_barriers), Barriers{});
   group_barriers = {};
@@ -103,20 +125,25 @@ void record(const Access& access, Space space, const char* name, uintptr_t base)
     Page& page = page_at(address);
     while ((access.address | access.bytes) & ((1 << page.shift) - 1)) page.split();
     Cell& cell = page.cells[address % kPageBytes >> page.shift];
+    const auto conflict = [&](const char* verb, Stamp earlier, Distance gap) {
+      return Conflict{access, name, address - base, verb, earlier.thread, gap};
+    };
 
-    if (const Distance gap = distance(cell.write, space, group_barriers.writes[space], own.writes[space])) {
-      const char* verb = gap == kOtherThreadgroup ? "of another threadgroup wrote" : "wrote with no barrier between";
-      report(access, name, address - base, verb, cell.write);
-    }
+    const Distance from_write = distance(cell.write, space, group_barriers.writes[space], own.writes[space]);
     if (access.is_write) {
       for (const Stamp read : {cell.read, cell.earlier_read}) {
-        if (const Distance gap = from_read(read)) {
-          const char* verb = gap == kOtherThreadgroup ? "of another threadgroup read" : "read with no barrier between";
-          report(access, name, address - base, verb, read);
-        }
+        if (const Distance gap = from_read(read)) conflict("read", read, gap).report();
       }
-      cell.write = stamp;
+      if (from_write) {
+        RepeatedWrite write = {conflict("wrote", cell.write, from_write), reinterpret_cast<void*>(address),
+                               size_t{1} << page.shift, 0};
+        std::memcpy(&write.before, write.address, write.bytes);
+        repeated_writes.push_back(write);
+      } else {
+        cell.write = stamp;
+      }
     } else {
+      if (from_write) conflict("wrote", cell.write, from_write).report();
       if (space == kThreadgroup && cell.write.time < group_start) {
         fault(access.site, "read of unwritten threadgroup memory: byte %lu of `%s`", address - base, name);
       }
@@ -126,6 +153,13 @@ void record(const Access& access, Space space, const char* name, uintptr_t base)
     }
     address += 1 << page.shift;
   }
+}
+
+void check_repeated_writes() {
+  for (const RepeatedWrite& write : repeated_writes) {
+    if (std::memcmp(&write.before, write.address, write.bytes)) write.conflict.report();
+  }
+  repeated_writes.clear();
 }
 
 }  // namespace emulator::races

@@ -26,4 +26,8 @@ void synchronize_simdgroup(int simdgroup, int fences);
 // Records an access by the current thread to the variable or argument `name`, which starts at `base`.
 void record(const Access& access, Space space, const char* name, uintptr_t base);
 
+// Threads may write the same value to one place, as llama.cpp's do. A hook runs before its write, so the values are
+// compared here, when the current thread is about to wait or return.
+void check_repeated_writes();
+
 }  // namespace emulator::races
