@@ -33,14 +33,29 @@ def random_bytes(format, count, seed):
     if format in (*FP8_TYPES, "_fp4x128"):  # Their scales stay clear of the ends of f32's range.
         top = blocks[:, 131 if format in FP8_TYPES else 67]
         top[:] = top & 0x80 | np.clip(top & 0x7F, 16, 112)
+    if format == "_affine8x32":  # Its scales and biases stay clear of the ends of f32's range too.
+        blocks[:, 35::4] = blocks[:, 35::4] & 0x80 | np.clip(blocks[:, 35::4] & 0x7F, 16, 112)
     return blocks
 
 
+def fused_multiply_add(scales, codes, biases):
+    """Rounds once, to f32. The sum is first rounded to an odd f64, which cannot be mistaken for a tie."""
+    product, biases = scales.astype(np.float64) * codes, biases.astype(np.float64)
+    total = product + biases
+    share = total - product
+    error = (product - (total - share)) + (biases - share)
+    is_moved = (error != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(is_moved, np.nextafter(total, np.copysign(np.inf, error)), total).astype(np.float32)
+
+
 def _private_weights(format, blocks):
-    """Codes, a scale, and then a zero or FP4's own scales."""
+    """Codes, a scale, and then a zero, a bias or FP4's own scales."""
     if format == "_mxfp8x32":
         scale = blocks[:, 32:].view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
         return scale * blocks[:, :32].view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    if format == "_affine8x32":
+        numbers = blocks[:, 32:].copy().view(np.float32)
+        return fused_multiply_add(numbers[:, :1], blocks[:, :32], numbers[:, 1:])
     bits = 8 if format in FP8_TYPES else 4 if format == "_fp4x128" else int(format[4])
     end = LAYOUTS[format].block_size * bits // 8
     scale, rest = blocks[:, end : end + 4].copy().view(np.float32), blocks[:, end + 4 :]

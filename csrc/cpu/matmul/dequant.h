@@ -77,11 +77,12 @@ class Dequantizer {
           as<Words>(as<Ints>(quad << (24 - column % 4 * 8)) >> shift) & (0x80000000 | 0x7f000000 >> shift);
       return as<Floats>(bits) * (E.code == Code::e4m3 ? 0x1p120f : 0x1p112f);
     }
-    return E.has(Field::zero) ? to_float(unsigned_byte(quad, column % 4)) : to_float(signed_byte(quad, column % 4));
+    constexpr bool is_unsigned = E.has(Field::zero) || (E.has(Field::min) && kShape<Field::code>.bits == 8);
+    return is_unsigned ? to_float(unsigned_byte(quad, column % 4)) : to_float(signed_byte(quad, column % 4));
   }
 
   Floats offset(int group) const {
-    const Floats min = load_f16(scalar_at<Field::min>());
+    const Floats min = load_floats<E.dtype>(scalar_at<Field::min>());
     if constexpr (E.has(Field::sub_min)) {
       return -min * to_float(unsigned_byte(field<Field::sub_min>(group / 4), group % 4));
     }

@@ -10,7 +10,7 @@ namespace gllm::cuda {
 
 inline constexpr int kRepackThreads = 256;
 // This many words hold a row's blocks for one packed tile. The count is odd, to spread the rows over the banks.
-inline constexpr int kMaxRowWords = 75;
+inline constexpr int kMaxRowWords = 81;
 inline constexpr int kMaxWords = kTileRows * kMaxRowWords;
 
 // This cuts a field's values into segments, whose bits lie together within a byte, both in a block and in a packed

@@ -29,7 +29,10 @@ class Scales {
       static_for<kGroups>([&]<int Group>() {
         if constexpr (Group * kGroup % kEncoding<Id>.block == 0) {
           scale = block_scale<Half, Group>(tile, t);
-          if constexpr (kHasOffsets) min = ptx::widen_f16(read<Field::min, Half, Group>(tile, t));
+          if constexpr (kHasOffsets) {
+            const uint32_t bits = read<Field::min, Half, Group>(tile, t);
+            min = kEncoding<Id>.dtype == DType::f32 ? __uint_as_float(bits) : ptx::widen_f16(bits);
+          }
         }
         scales[Half][Group] = scale;
         offsets[Half][Group] = min;

@@ -115,8 +115,10 @@ class DotProducts {
         const int sub_block = i / 2, half = i % 2, own = sub_block * kSubBlockGroups + group;
         const float scale = scales.scales[half][own], dot = dots_[sub_block][group][half];
         const float unit = x_.units[sub_block] * kValueUnit<Id>;
-        if constexpr (Scales<Id>::kHasOffsets) {
-          static_assert(!kHasWideScales);
+        if constexpr (Scales<Id>::kHasOffsets && kHasWideScales) {
+          const float x_sum = sub_block == 0 ? x_sums.x : x_sums.y;
+          row_acc[half] += fmaf(scale, dot * unit, scales.offsets[half][own] * (x_sum * unit));
+        } else if constexpr (Scales<Id>::kHasOffsets) {
           const float offset = scales.offsets[half][own] * (sub_block == 0 ? x_sums.x : x_sums.y);
           row_acc[half] = fmaf(fmaf(scale, dot, offset), unit, row_acc[half]);
         } else if constexpr (kHasWideScales || Type == DType::f16) {

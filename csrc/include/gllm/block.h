@@ -103,7 +103,7 @@ inline float dequantize_scale(const uint8_t* block, int group) {
 
 template <FormatId Id>
 inline float dequantize_offset(const uint8_t* block, int group) {
-  const float min = from_f16(read_field<Id, Field::min>(block));
+  const float min = bits_to_float(kEncoding<Id>.dtype, read_field<Id, Field::min>(block));
   if constexpr (!kEncoding<Id>.has(Field::sub_min)) return min;
   return -(min * static_cast<float>(read_field<Id, Field::sub_min>(block, group)));
 }
@@ -126,7 +126,10 @@ void dequantize_block(const uint8_t* block, float* weights) {
       // Without a minimum nothing is added, not even zero, which would turn -0 into +0.
       const float offset = E.has(Field::min) ? dequantize_offset<Id>(block, group) : -0.0f;
       for (int i = group * E.group(); i < (group + 1) * E.group(); ++i) {
-        weights[i] = scale * static_cast<float>(dequantize_value<Id>(block, i)) + offset;
+        const auto value = static_cast<float>(dequantize_value<Id>(block, i));
+        // Only an f32 scale's product can be inexact, and the kernels round it together with the sum.
+        constexpr bool is_fused = E.has(Field::min) && E.dtype == DType::f32;
+        weights[i] = is_fused ? std::fma(scale, value, offset) : scale * value + offset;
       }
     }
   }

@@ -46,7 +46,7 @@ struct Meaning {
   Code code = Code::biased;
   int zero = 0;
   Codebook codebook = Codebook::none;
-  DType dtype = DType::f16;  // This is the type of `scale`, or of the codes themselves for Code::floating.
+  DType dtype = DType::f16;  // This is the type of `scale` and `min`, or of the codes for Code::floating.
   SubScale sub_scale = SubScale::biased;
   int sub_zero = 0;
   int exponent = 0;

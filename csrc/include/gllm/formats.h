@@ -217,6 +217,11 @@ inline constexpr Format kFormats[] = {
     {"_mxfp8x32", kNotGgml, 32, 33, {.code = Code::e4m3, .dtype = DType::e8m0},
      {{code,  8, byte(0), {{32, 8}}},
       {scale, 8, byte(32)}}},
+    // This format holds the affine weights that q4_1 and q5_1 cannot: wider codes, and numbers that f16 would round.
+    {"_affine8x32", kNotGgml, 32, 40, {.dtype = DType::f32},
+     {{code,  8,  byte(0), {{32, 8}}},
+      {scale, 32, byte(32)},
+      {min,   32, byte(36)}}},
 };
 // clang-format on
 
