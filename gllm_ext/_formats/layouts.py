@@ -4,12 +4,16 @@ A ggml format is its own layout. A format whose scales lie apart from its codes 
 name begins with an underscore. The build reads this file too, so it imports nothing.
 """
 
+AFFINE_BITS = (2, 3, 4, 5, 6, 8)
+WIDE_AFFINE_LAYOUT = "_affine8x32"
+
 # A format that has parts usually gets this layout.
 DEFAULT_LAYOUTS = {
     "awq4": "_int4x128",
     **{f"gptq{bits}": f"_int{bits}x128" for bits in (2, 3, 4, 8)},
     **{f"int{bits}": f"_int{bits}x128" for bits in (8, 4, 2)},
     "int1": "q1_0",
+    **{f"affine{bits}": "q4_1" if bits < 5 else "q5_1" if bits == 5 else WIDE_AFFINE_LAYOUT for bits in AFFINE_BITS},
     "fp8_e5m2": "_e5m2x128",
     "mxfp8": "_mxfp8x32",
 }
@@ -18,6 +22,7 @@ _OTHER_LAYOUTS = {
     **dict.fromkeys(("awq4", "gptq2", "gptq3", "gptq4", "int4", "int2"), ("_int4x32",)),
     **dict.fromkeys(("gptq8", "int8"), ("_int8x32",)),
     "int1": ("_int2x128", "_int4x32"),
+    **{f"affine{bits}": (WIDE_AFFINE_LAYOUT,) for bits in AFFINE_BITS},
     "fp8_e4m3": ("_e4m3x128",),
     "nvfp4": ("_fp4x128",),
 }

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gllm_ext import QuantizedTensor
+from support.blocks import fused_multiply_add
 from support.owners import pack_awq, pack_gptq
 
 
@@ -79,6 +80,20 @@ def _plain(bits, columns, size, dtype, has_zeros=False, is_packed=False):
     return QuantizedTensor.from_parts(f"int{bits}", codes.shape, **parts), values * spread(scales, codes.shape, 1, size)
 
 
+def affine_parts(rows, columns, size, bits, dtype):
+    codes = torch.randint(2**bits, (rows, columns))
+    scales = (torch.rand(rows, columns // size) + 0.5) * torch.randn(rows, columns // size).sign() / 2**bits / 4
+    scales, biases = scales.to(dtype), (scales * -(2**bits) * (0.3 + 0.4 * torch.rand_like(scales))).to(dtype)
+    scale, bias = (spread(each, codes.shape, 1, size).numpy() for each in (scales, biases))
+    floats = torch.from_numpy(fused_multiply_add(scale, codes.numpy(), bias))
+    return {"codes": bit_stream(codes, bits), "scales": scales, "biases": biases}, floats
+
+
+def _affine(bits, size, dtype):
+    parts, floats = affine_parts(21, 3 * size, size, bits, dtype)
+    return QuantizedTensor.from_parts(f"affine{bits}", floats.shape, **parts), floats
+
+
 def _fp8(kind, shape, height, width):
     dtype = torch.float8_e4m3fn if kind == "e4m3" else torch.float8_e5m2
     codes = (torch.randn(shape) * torch.finfo(dtype).max / 6).to(dtype)
@@ -122,6 +137,10 @@ CASES = {
     "int2": partial(_plain, 2, 256, 128, torch.bfloat16, False, True),
     "int1": partial(_plain, 1, 256, 128, torch.float16),
     "int1-odd": partial(_plain, 1, 77, 20, torch.float32, False, True),
+    "affine3": partial(_affine, 3, 128, torch.bfloat16),
+    "affine4-f32": partial(_affine, 4, 64, torch.float32),
+    "affine5": partial(_affine, 5, 32, torch.float16),
+    "affine8": partial(_affine, 8, 64, torch.bfloat16),
     **{f"{kind}-tensor": partial(_fp8, kind, (21, 256), 21, 256) for kind in ("e4m3", "e5m2")},
     **{f"{kind}-rows": partial(_fp8, kind, (21, 200), 1, 200) for kind in ("e4m3", "e5m2")},
     **{f"{kind}-blocks": partial(_fp8, kind, (130, 320), 128, 128) for kind in ("e4m3", "e5m2")},

@@ -4,6 +4,7 @@ The conversions use only torch's own operations, and lose no bit. docs/reference
 """
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gllm_ext._formats.parts import floats, integers, lut, sparse
+from gllm_ext._formats.parts import affine, floats, integers, lut, sparse
 from gllm_ext._formats.parts.packed_weight import PackedWeight, QuantParams
 
 __all__ = [
@@ -31,6 +32,7 @@ _FAMILIES: dict[str, tuple[_Importer, _Exporter]] = {
     r"awq(4)": (integers.from_awq, integers.to_awq),
     r"gptq(\d)": (integers.from_gptq, integers.to_gptq),
     r"int(\d)": (integers.from_plain, integers.to_plain),
+    r"affine(\d)": (affine.from_affine, affine.to_affine),
     r"fp8_(e4m3|e5m2)": (floats.from_fp8, floats.to_fp8),
     r"(mxfp8)": (floats.from_mxfp8, floats.to_mxfp8),
     r"(mxfp4)": (floats.from_mxfp4, floats.to_nvfp4),
@@ -83,6 +85,12 @@ def import_weight(format: str, shape: Sequence[int], parts: Mapping[str, Tensor]
     for name, part in parts.items():
         if part.shape[:1] != (shape[0],) and not (name in SHARED_BY_EXPERTS and part.dim() == 1):
             raise ValueError(f"{name} has shape {list(part.shape)}, but the weight has {shape[0]} matrices")
+    if format.startswith("affine"):  # Its layout depends on the scales, and all the matrices must get the same one.
+        for name, part in parts.items():
+            if part.shape[:-1] != tuple(shape[:-1]):
+                raise ValueError(f"{name} has shape {list(part.shape)}, but the weight has {list(shape[:-1])} rows")
+        whole = importer(math.prod(shape[:-1]), shape[-1], **{n: p.flatten(0, -2) for n, p in parts.items()})
+        return whole._replace(blocks=whole.blocks.unflatten(0, shape[:-1]))
     each = [
         import_weight(
             format, shape[1:], {n: p if n in SHARED_BY_EXPERTS and p.dim() == 1 else p[i] for n, p in parts.items()}

@@ -122,7 +122,7 @@ def _shard_transposed(
 
 
 def _shard_grids(shape: tuple[int, int], parts: Mapping[str, Tensor], spec: ShardSpec) -> dict[str, Tensor]:
-    grids = {name: grouped.as_matrix(parts[name], shape[0]) for name in ("scales", "zeros") if name in parts}
+    grids = {name: grouped.as_matrix(parts[name], shape[0]) for name in ("scales", "zeros", "biases") if name in parts}
     weight = grouped.Grouped(
         torch.empty(0), grids["scales"], grids.get("zeros"), parts.get("g_idx"), parts.get("group_shape")
     )
