@@ -28,6 +28,7 @@ TORCH_DTYPES = {
     "i32": torch.int32,
     "i16": torch.int16,
     "i8": torch.int8,
+    "u32": torch.uint32,
     "u8": torch.uint8,
     "bool": torch.bool,
     "f8_e4m3": torch.float8_e4m3fn,

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from gllm_ext._checkpoints.json_files import read_json_object
+from gllm_ext._checkpoints.safetensors.mlx import is_mlx
 from gllm_ext._checkpoints.safetensors.packed import VERSION_KEY, index_packed
 from gllm_ext._checkpoints.safetensors.quantized import gather_weights, is_unused
 from gllm_ext._checkpoints.safetensors.reader import safetensors_metadata
@@ -20,6 +21,7 @@ from gllm_ext._core.errors import FormatError
 from gllm_ext._models.checkpoint import Checkpoint, blame_file
 from gllm_ext._models.config import TOKEN_IDS, generation_config, language_model_config, model_config, set_tying
 from gllm_ext._models.conversions import convert_tensors
+from gllm_ext._models.from_mlx import read_mlx_folder
 from gllm_ext._models.meta_model import meta_model, named_state
 from gllm_ext._models.tokenizer.stop_tokens import REMOVED, add_folder_stops, as_ids, set_removed_stops
 
@@ -31,12 +33,7 @@ _FREE_BUFFER_BYTES = 1 << 29  # Old architectures have a causal mask of the whol
 
 def safetensors_checkpoint(folder: Path, *, vision: bool = False) -> Checkpoint:
     config_dict = read_json_object(folder / "config.json")
-    is_cut = config_dict.get("model_type") == "gemma3" and not vision
-    config = (language_model_config if is_cut else model_config)(folder / "config.json", config_dict)
-    tensors, is_quantized = index_weights(folder, config_dict)
-    if is_cut:
-        tensors = _language_model(tensors)
-
+    config, tensors, is_quantized = _read_folder(folder, config_dict, vision=vision)
     with blame_file(folder, "configuration"):
         text = config.get_text_config()
         if (layers := vars(text).get("num_hidden_layers") or 0) > len(tensors):
@@ -54,6 +51,19 @@ def safetensors_checkpoint(folder: Path, *, vision: bool = False) -> Checkpoint:
         tensor_name=lambda parameter: parameter,
         read=lambda parameter, tensor, staging: tensor.read(staging),
     )
+
+
+def _read_folder(
+    folder: Path, config_dict: dict[str, Any], *, vision: bool
+) -> tuple[PreTrainedConfig, dict[str, Stored], bool]:
+    """Returns the config, and what `index_weights` does."""
+    if is_mlx(config_dict):
+        own, tensors = read_mlx_folder(folder, config_dict, vision=vision)
+        return model_config(folder / "config.json", own), tensors, True
+    is_cut = config_dict.get("model_type") == "gemma3" and not vision
+    config = (language_model_config if is_cut else model_config)(folder / "config.json", config_dict)
+    tensors, is_quantized = index_weights(folder, config_dict)
+    return config, _language_model(tensors) if is_cut else tensors, is_quantized
 
 
 def index_weights(

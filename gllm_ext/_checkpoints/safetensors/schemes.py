@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gllm_ext._checkpoints.json_files import read_json_object
+from gllm_ext._checkpoints.safetensors.mlx import is_mlx
 from gllm_ext._checkpoints.safetensors.packed import METHOD
 from gllm_ext._checkpoints.safetensors.scheme_keys import check_keys, check_method
 from gllm_ext._core.errors import FormatError
@@ -71,6 +72,8 @@ class Scheme:
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
     """`config` is config.json."""
+    if is_mlx(config):  # Its settings would pass for GPTQ's.
+        raise FormatError(f"{folder} is a checkpoint of MLX, which only gllm_ext.load_model opens")
     sources = list(_sources(folder, config))
     if not sources:
         return None
