@@ -1,4 +1,8 @@
 cmake_minimum_required(VERSION 3.25.2)
+# Only Apple's platforms read this. torch's current wheels need macOS 14 too, and so do the Metal kernels.
+if(NOT DEFINED ENV{MACOSX_DEPLOYMENT_TARGET})
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS that the modules load on")
+endif()
 project(gllm_ext LANGUAGES CXX)
 
 option(GLLM_MODULE "Build the Python module, not only the kernels" ON)
@@ -18,7 +22,11 @@ if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-find_package(OpenMP REQUIRED)
+if(APPLE)
+  include(csrc/build/torch_openmp.cmake)
+else()
+  find_package(OpenMP REQUIRED)
+endif()
 if(GLLM_MODULE)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
@@ -111,6 +119,8 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   gllm_add_isa(avx2 -mavx2 -mfma -mf16c -mtune=znver2)
   gllm_add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(APPLE)
+  gllm_add_isa(neon)  # The compiler's default is the M1, which has the dot product.
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's first scheduling pass hoists a whole step's loads, which then spill.
   gllm_add_isa(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

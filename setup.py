@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,14 @@ def find_nvcc() -> str | None:
     return nvcc
 
 
+def platform_options() -> list[str]:
+    """On macOS the module loads torch's OpenMP runtime, and an editable install does not lie beside torch."""
+    if sys.platform != "darwin":
+        return []
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    return [f"-DGLLM_SITE_PACKAGES={';'.join(folders)}"]
+
+
 # Not setuptools' temporary folder, which is new for each editable install: Ninja resumes from this one.
 TREE = ROOT / "build" / f"cmake-{sys.implementation.cache_tag}"
 MODULES = ["gllm_ext._native", "gllm_ext._native_cuda"]
@@ -73,6 +82,7 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11_copy / 'share' / 'cmake' / 'pybind11'}",
             f"-DGLLM_NVCC={find_nvcc() or ''}",
+            *platform_options(),
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
@@ -82,6 +92,8 @@ class CMakeBuild(build_ext):
         for extension in self.extensions:
             destination = Path(self.get_ext_fullpath(extension.name))
             destination.parent.mkdir(parents=True, exist_ok=True)
+            # macOS remembers a file's code signature, and kills a process that loads one which was overwritten.
+            destination.unlink(missing_ok=True)
             shutil.copy(TREE / destination.name, destination)
 
 

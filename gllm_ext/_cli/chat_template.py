@@ -61,10 +61,12 @@ def _limited_time() -> Iterator[None]:
 @contextmanager
 def _limited_memory() -> Iterator[None]:
     """The limit is the whole process's, which is why only the command sets one. Only Linux enforces it."""
+    if not _MEMORY_IN_USE.exists():
+        yield
+        return
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if _MEMORY_IN_USE.exists():
-        limit = int(_MEMORY_IN_USE.read_text().split()[0]) * resource.getpagesize() + MAX_MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
+    limit = int(_MEMORY_IN_USE.read_text().split()[0]) * resource.getpagesize() + MAX_MEMORY_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
     try:
         yield
     finally:

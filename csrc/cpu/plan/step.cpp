@@ -98,7 +98,7 @@ void Workspace::reserve_tokens(const Plan& plan, int64_t tokens, int threads) {
       int64_t bytes = 0;
       for (const Projection& each : op->projections) bytes += McBlock::max_activation_bytes(tokens, each.x.columns);
       packed_bytes = std::max(packed_bytes, bytes);
-      blocks = std::max(blocks, std::ssize(op->projections));
+      blocks = std::max<int64_t>(blocks, std::ssize(op->projections));
     } else if (const auto* op = std::get_if<HeadMatmuls>(&any); op != nullptr && !op->is_transposed) {
       packed_bytes = std::max(packed_bytes, op->heads * McBlock::max_activation_bytes(tokens, op->weight.columns));
       blocks = std::max(blocks, op->heads);

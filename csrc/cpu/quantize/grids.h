@@ -279,7 +279,7 @@ inline Fit fit_grid_scale(const GridFormat& format, Group group, GridCodes& tria
     qx += best.sub_scale * best.qx;
   }
   // With feedback, the later columns have made up for the errors under the scale as it is.
-  if (feedback.corner == nullptr) out.scale = (qx > 0) & (out.scale < INFINITY) ? power * qx / qq : out.scale;
+  if (feedback.corner == nullptr) out.scale = ((qx > 0) & (out.scale < INFINITY)) ? power * qx / qq : out.scale;
 }
 
 }  // namespace gllm::cpu::GLLM_ISA::rounding

@@ -1,14 +1,13 @@
 // Schedules the quantizers on threads, in blocks of rows.
 #include "cpu/quantize/quantize.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
 #include "cpu/quantize/recipes.h"
 #include "cpu/runtime/interruption.h"
+#include "cpu/runtime/openmp.h"
 #include "cpu/runtime/threads.h"
 #include "gllm/convert.h"
 

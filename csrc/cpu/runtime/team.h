@@ -9,8 +9,6 @@
 //   - Any other memory that loops write may be read only inside a loop's body.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -19,6 +17,7 @@
 #include <thread>
 
 #include "cpu/runtime/interruption.h"
+#include "cpu/runtime/openmp.h"
 #include "cpu/runtime/thread_budget.h"
 
 namespace gllm::cpu {
