@@ -20,6 +20,7 @@ constexpr int gemv_warps_per_sm(FormatId format, DType type, int64_t tokens) {
   if (tokens > 1 || is_dense(format)) return 8;
   if (encoding.is_grid()) return 12;  // A codebook's entries are in flight too.
   if (encoding.group() < kSubBlockK) return type == DType::f32 ? 12 : 16;
+  if (encoding[Field::min].bits == 32) return 12;  // With 16 warps, its larger packed tile spills on SM120.
   // With 24 warps, this one spills on SM75.
   if (type == DType::bf16 && encoding[Field::code].bits == 2 && encoding.has(Field::zero)) return 20;
   return type != DType::f32 && encoding[Field::code].bits <= 4 ? 24 : 16;
