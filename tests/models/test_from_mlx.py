@@ -11,6 +11,9 @@ from mlx_lm import utils as mlx_lm
 from safetensors.torch import load_file, save_file
 
 from gllm_ext import FormatError, GllmConfig, QuantizedTensor, load_model
+from gllm_ext._checkpoints.shards import shard_of
+from gllm_ext._formats.parts.sharding import COLUMNS, ROWS, ShardSpec
+from gllm_ext._models.from_safetensors import safetensors_checkpoint
 from support import families, tiny_models
 from support.mlx_arrays import to_mlx, to_torch
 
@@ -151,6 +154,14 @@ def test_the_other_modes(mode, size, bits, tmp_path):
     experts = theirs.layers[1].block_sparse_moe.switch_mlp
     assert torch.equal(ours.model.layers[1].mlp.experts.down_proj.dequantize(), weights_of(experts.down_proj))
     assert_same_logits(ours, theirs)
+
+
+@pytest.mark.parametrize("spec", [ShardSpec(ROWS, 128, (range(16, 53),)), ShardSpec(COLUMNS, 96, (range(32, 96),))])
+def test_a_rank_reads_its_shard_of_the_experts(spec, tmp_path):
+    folder, theirs = convert(tmp_path, "mixtral", mx.bfloat16, bits=3)
+    stored = safetensors_checkpoint(folder).tensors["model.layers.1.mlp.experts.down_proj"]
+    whole = weights_of(theirs.layers[1].block_sparse_moe.switch_mlp.down_proj)
+    assert torch.equal(shard_of(stored, spec).read().dequantize(), whole.index_select(1 + spec.axis, spec.indices()))
 
 
 def edit(folder, change_config=None, change_tensors=None):
