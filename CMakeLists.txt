@@ -120,7 +120,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   gllm_add_isa(avx2 -mavx2 -mfma -mf16c -mtune=znver2)
   gllm_add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(APPLE)
-  gllm_add_isa(neon)  # The compiler's default is the M1, which has the dot product.
+  gllm_add_isa(neon -mcpu=apple-m1)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's first scheduling pass hoists a whole step's loads, which then spill.
   gllm_add_isa(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
