@@ -113,6 +113,15 @@ void run_threadgroup() {
   }
 }
 
+// A fault jumps back here, so no function from here on may hold an object with a destructor.
+void run_until_fault(const uint32_t (&grid)[3], const std::vector<uint64_t>& order) {
+  if (setjmp(abandon)) return;
+  for (const uint64_t index : order) {
+    unflatten(index, grid, group.position);
+    run_threadgroup();
+  }
+}
+
 }  // namespace
 
 void wait(Operation operation, const void* site) {
@@ -176,11 +185,7 @@ extern "C" void run_launch(Launch* request) {
   const uint32_t grid[3] = {group_count(0), group_count(1), group_count(2)};
   std::vector<uint64_t> order(uint64_t{grid[0]} * grid[1] * grid[2]);
   arrange(order.data(), order.size());
-  if (setjmp(abandon)) return;
-  for (const uint64_t index : order) {
-    unflatten(index, grid, group.position);
-    run_threadgroup();
-  }
+  run_until_fault(grid, order);
 }
 
 }  // namespace emulator
