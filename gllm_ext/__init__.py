@@ -7,10 +7,10 @@ import typing as _typing
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from gllm_ext import _migrations, nn, ops, sparse
-from gllm_ext._backends.cuda.explain import explain
 from gllm_ext._backends.cuda.headers import include_dir
 from gllm_ext._backends.cuda.planner import Plan
 from gllm_ext._backends.devices import DeviceInfo, device_info
+from gllm_ext._backends.explain import explain
 from gllm_ext._checkpoints import load_gguf
 from gllm_ext._core.errors import CompilerError, DeviceNotFoundError, DriverError, Error, FormatError, KernelLaunchError
 from gllm_ext._formats.info import FormatInfo, formats

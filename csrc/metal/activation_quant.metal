@@ -48,7 +48,8 @@ kernel void quantize_activations(const device uchar* x [[buffer(0)]], device uch
   const long stride = kGroupSimdgroups * args.group_size;
   for (long first = index / kSimdSize * args.group_size; first < args.columns; first += stride) {
     const long end = min(first + args.group_size, args.columns);
-    const float largest = as_type<float>(simd_max(largest_bits(x, args.x.type, row + first + lane, row + end, kSimdSize)));
+    const float largest =
+        as_type<float>(simd_max(largest_bits(x, args.x.type, row + first + lane, row + end, kSimdSize)));
     float scale = largest / grid.largest;
     if (args.scaling == kTwoLevelScale) {
       scale = nearest(e4m3, of_token > 0.0f ? scale / of_token : 0.0f);

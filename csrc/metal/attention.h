@@ -72,7 +72,8 @@ inline Sequence sequence_of(constant AttentionArguments& args, const device long
   if (args.pages != 0 && sequence.is_valid) {
     const device long* own = table + index * (args.max_keys / kPageTokens);
     uint faults = 0;
-    for (long i = first_key_of(args, sequence, 0) / kPageTokens + lane; i * kPageTokens < sequence.length; i += kSimdSize) {
+    for (long i = first_key_of(args, sequence, 0) / kPageTokens + lane; i * kPageTokens < sequence.length;
+         i += kSimdSize) {
       faults |= own[i] < 0 || own[i] >= args.pages ? 1 : 0;
     }
     sequence.is_valid = simd_max(faults) == 0;
@@ -135,18 +136,21 @@ inline Softmax attend(AttentionOperands operands, constant AttentionArguments& a
     float product = 0.0f;
     GLLM_UNROLL
     for (uint i = 0; i < kLaneValues; ++i) {
-      if (i * kSimdSize + lane < head_dim) product += q[i] * load_cached(operands.k, kCacheType, of_key, i * kSimdSize + lane);
+      if (i * kSimdSize + lane < head_dim)
+        product += q[i] * load_cached(operands.k, kCacheType, of_key, i * kSimdSize + lane);
     }
     const float score = score_of(operands, simd_sum(product)) + bias;
     if (score == -INFINITY) continue;
-    const float row_max = max(state.row_max, score), rescale = exp(state.row_max - row_max), weight = exp(score - row_max);
+    const float row_max = max(state.row_max, score), rescale = exp(state.row_max - row_max),
+                weight = exp(score - row_max);
     state.row_max = row_max;
     state.row_sum = state.row_sum * rescale + weight;
     const long of_value = cached_row(operands, args, args.v, sequence, kv_head, key);
     GLLM_UNROLL
     for (uint i = 0; i < kLaneValues; ++i) {
       if (i * kSimdSize + lane >= value_dim) continue;
-      state.acc[i] = state.acc[i] * rescale + weight * load_cached(operands.v, kCacheType, of_value, i * kSimdSize + lane);
+      state.acc[i] =
+          state.acc[i] * rescale + weight * load_cached(operands.v, kCacheType, of_value, i * kSimdSize + lane);
     }
   }
   return state;

@@ -3,7 +3,8 @@
 // A run is at least as long as the kernel reaches back. So only the first run reads the state, and since that run also
 // writes the final state, the two may be one tensor.
 
-// x and out are [batch, tokens, channels], the states [batch, channels, state_tokens], and the weight [channels, width].
+// x and out are [batch, tokens, channels], the states [batch, channels, state_tokens], and the weight [channels,
+// width].
 struct ConvArguments {
   Layout x, weight, bias, state, final_state, out;
   long tokens;

@@ -1,7 +1,7 @@
 // Holds what all Metal kernels share. They are written in MSL 3.1, and gllm_ext/_backends/metal binds their arguments.
 //
 // A kernel takes each tensor as bytes, then one struct of all its integers, and then one of its floats. A tensor's type
-// is one of those integers, so one compiled kernel serves all types. Arithmetic is in f32, and results are rounded once.
+// is one of those integers, so one kernel serves all types. Arithmetic is in f32, and results are rounded once.
 #include <metal_stdlib>
 
 using namespace metal;

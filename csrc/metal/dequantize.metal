@@ -18,6 +18,7 @@ kernel void dequantize(const device uchar* packed [[buffer(0)]], const device lo
   GLLM_UNROLL
   for (uint i = 0; i < kSlice; ++i) {
     const float weight = is_valid ? weight_at(slice, i) : NAN;
-    if (first + i < args.matrix.columns) store(out, args.out.type, offset_of(args.out, position.y, first + i, 0), weight);
+    if (first + i < args.matrix.columns)
+      store(out, args.out.type, offset_of(args.out, position.y, first + i, 0), weight);
   }
 }

@@ -87,7 +87,8 @@ kernel void route_experts(const device uchar* logits [[buffer(0)]], const device
   }
   for (long choice = lane; choice < args.top_k; choice += kSimdSize) {
     const float weight = args.renormalizes != 0 ? own_weights[choice] / (total + numbers.eps) : own_weights[choice];
-    own_weights[choice] = numbers.scale * weight * load_or(expert_scales, args.expert_scales.type, own_ids[choice], 1.0f);
+    own_weights[choice] =
+        numbers.scale * weight * load_or(expert_scales, args.expert_scales.type, own_ids[choice], 1.0f);
   }
 }
 

@@ -15,7 +15,8 @@ inline void multiply_rows(MatmulOperands operands, constant MatmulArguments& arg
   const long first_x = offset_of(args.x, group.z / uint(args.repeats), 0, 0);
   Row rows[Rows];
   GLLM_UNROLL
-  for (int row = 0; row < Rows; ++row) rows[row] = weight_row(operands, args, columns != 0 ? matrix : 0, first_row + row);
+  for (int row = 0; row < Rows; ++row)
+    rows[row] = weight_row(operands, args, columns != 0 ? matrix : 0, first_row + row);
 
   float acc[Rows][Tokens] = {};
   for (uint column = lane * kSlice; column < columns; column += kSimdSize * kSlice) {

@@ -67,7 +67,8 @@ kernel void lut_gemv(const device uchar* x [[buffer(0)]], const device uint* pac
   const Outliers outliers = outliers_of(packed, args, row);
   for (long i = outliers.begin + lane; i < outliers.end; i += kSimdSize) {
     const uint column = outliers.pairs[2 * i];
-    if (column < args.columns) sum += as_type<float>(outliers.pairs[2 * i + 1]) * load(x, args.x.type, first_x + column);
+    if (column < args.columns)
+      sum += as_type<float>(outliers.pairs[2 * i + 1]) * load(x, args.x.type, first_x + column);
   }
   sum = simd_sum(sum) + load_or(bias, args.bias.type, row, 0.0f);
   if (lane == 0) store(out, args.out.type, offset_of(args.out, group.y, row, 0), activate(args.activation, sum));

@@ -1,8 +1,8 @@
 // Attends for many queries, as FlashAttention does, with simdgroup matrices.
 //
-// A threadgroup has 32 queries of one head, and each of its four simdgroups keeps 8 of them in registers. Keys and values
-// pass through threadgroup memory, 32 at a time and 64 of their numbers at a time. In the softmax, four threads share a
-// query.
+// A threadgroup has 32 queries of one head, and each of its four simdgroups keeps 8 of them in registers. Keys and
+// values pass through threadgroup memory, 32 at a time and 64 of their numbers at a time. In the softmax, four threads
+// share a query.
 //
 // A matmul spreads NaN even where its weight is 0. So a tile that meets NaN or infinity starts over, one key at a time.
 
@@ -86,7 +86,8 @@ kernel void prefill(const device uchar* q [[buffer(0)]], const device uchar* k [
       GLLM_UNROLL
       for (uint i = 0; i < 8; ++i) {
         const long key = first_key + 8 * quarter + i;
-        const float bias = key >= own_first && key < own_end ? mask_of(operands, args, sequence, head, query, key) : -INFINITY;
+        const float bias =
+            key >= own_first && key < own_end ? mask_of(operands, args, sequence, head, query, key) : -INFINITY;
         own[i] = bias == -INFINITY ? bias : score_of(operands, weights[i]) + bias;
         is_finite = is_finite && own[i] < INFINITY;
         new_max = max(new_max, own[i]);

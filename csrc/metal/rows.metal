@@ -11,7 +11,8 @@ struct RowArguments {
 // It keeps NaN, and is minus infinity for an empty row.
 inline float row_max(Group group, const device uchar* data, long type, long first, long columns) {
   uint largest = key_of(-INFINITY);
-  for (long i = group.index; i < columns; i += kGroupThreads) largest = max(largest, key_of(load(data, type, first + i)));
+  for (long i = group.index; i < columns; i += kGroupThreads)
+    largest = max(largest, key_of(load(data, type, first + i)));
   return value_of(group_max(group, largest));
 }
 
@@ -77,7 +78,8 @@ kernel void norm(const device uchar* x [[buffer(0)]], const device uchar* residu
   if (args.residual.type != kAbsent) {
     const long of_residual = offset_of(args.residual, at.z, at.y, 0), of_sum = offset_of(args.sum, at.z, at.y, 0);
     for (long i = index; i < args.columns; i += kGroupThreads) {
-      store(sum, args.sum.type, of_sum + i, load(x, type, first + i) + load(residual, args.residual.type, of_residual + i));
+      store(sum, args.sum.type, of_sum + i,
+            load(x, type, first + i) + load(residual, args.residual.type, of_residual + i));
     }
     data = sum;
     type = args.sum.type;

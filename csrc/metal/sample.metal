@@ -87,7 +87,8 @@ inline void keep_top_p(Group group, thread Candidates& own, float wanted) {
 
 // Picks from the cumulative distribution, in the order of the ids.
 inline uint draw(Group group, Candidates own, float random) {
-  const float mass = mass_from(own, 0), target = random * group_sum(group, mass), before = group_sum_before(group, mass);
+  const float mass = mass_from(own, 0), target = random * group_sum(group, mass),
+              before = group_sum_before(group, mass);
   float rest = target - before;
   const bool is_reached = own.count != 0 && rest >= 0.0f;
   uint i = 0;
@@ -114,7 +115,8 @@ kernel void sample_tokens(const device uchar* logits [[buffer(0)]], const device
     float logit = load(logits, args.logits.type, offset_of(args.logits, row, first + i, 0));
     if (settings.softcap != 0.0f) logit = settings.softcap * precise::tanh(logit / settings.softcap);
     const uint flag = args.flag_pitch != 0 ? flags[row * args.flag_pitch + first + i] : 0;
-    if ((flag & kSeen) != 0) logit = logit < 0.0f ? logit * settings.repetition_penalty : logit / settings.repetition_penalty;
+    if ((flag & kSeen) != 0)
+      logit = logit < 0.0f ? logit * settings.repetition_penalty : logit / settings.repetition_penalty;
     const uint key = key_of((flag & kSuppressed) != 0 ? -INFINITY : logit);
     own.keys[i] = key;
     own.ids[i] = first + i;
@@ -127,7 +129,8 @@ kernel void sample_tokens(const device uchar* logits [[buffer(0)]], const device
   if (settings.temperature == 0.0f) {
     token = ~group_max(group, largest == peak ? ~argmax : 0u);
   } else if (isfinite(value_of(peak))) {
-    if (settings.top_k > 0.0f && settings.top_k < float(vocabulary)) keep_top_k(group, own, largest, uint(settings.top_k));
+    if (settings.top_k > 0.0f && settings.top_k < float(vocabulary))
+      keep_top_k(group, own, largest, uint(settings.top_k));
     for (uint i = 0; i < own.count; ++i) {
       own.keys[i] = key_of(exp((value_of(own.keys[i]) - value_of(peak)) / settings.temperature));
     }

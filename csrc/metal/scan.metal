@@ -67,7 +67,8 @@ kernel void scan(const device uchar* q [[buffer(0)]], const device uchar* k [[bu
   for (uint i = 0; i < kLaneRows; ++i) {
     const uint row = first_row + i * kColumnLanes;
     if (!has_column || row >= args.key_dim) continue;
-    own[i] = load_or(state, args.state.type, offset_of(args.state, item, head, row) + column * args.state.stride[3], 0.0f);
+    own[i] =
+        load_or(state, args.state.type, offset_of(args.state, item, head, row) + column * args.state.stride[3], 0.0f);
   }
 
   for (long token = 0; token < args.tokens; ++token) {
@@ -93,13 +94,15 @@ kernel void scan(const device uchar* q [[buffer(0)]], const device uchar* k [[bu
       result += own[i] * query[i];
     }
     result = scale * column_sum(result) + (args.recurrence == kSsm && args.bias.type != kAbsent ? bias * value : 0.0f);
-    if (has_column && first_row == 0) store(out, args.out.type, offset_of(args.out, item, token, head) + column, result);
+    if (has_column && first_row == 0)
+      store(out, args.out.type, offset_of(args.out, item, token, head) + column, result);
   }
 
   GLLM_UNROLL
   for (uint i = 0; i < kLaneRows; ++i) {
     const uint row = first_row + i * kColumnLanes;
     if (!has_column || row >= args.key_dim) continue;
-    store(final_state, kF32, offset_of(args.final_state, item, head, row) + column * args.final_state.stride[3], own[i]);
+    store(final_state, kF32, offset_of(args.final_state, item, head, row) + column * args.final_state.stride[3],
+          own[i]);
   }
 }

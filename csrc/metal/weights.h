@@ -1,11 +1,21 @@
 // Reads packed weights. The constants of one format come before this file, from its entry in gllm/formats.h.
 //
 // A row is a plane for each field. A plane has that field's values for the whole row, in order and without gaps, from
-// the low bits up. So 4-bit codes lie as MLX's do. For a field such as Code, kCodeCount and kCodeBits give the values of
-// a block and their width, which is 0 if the format lacks the field, and its plane starts at byte kCodeStart * blocks.
+// the low bits up. So 4-bit codes lie as MLX's do. For a field such as Code, kCodeCount and kCodeBits give the values
+// of a block and their width, which is 0 if the format lacks the field. Its plane is at byte kCodeStart * blocks.
 
 // These two are in the order of Code and of SubScale in gllm/format.h.
-enum Coding { kBiased, kTwosComplement, kTable, kSignedGrid, kShiftedGrid, kTrits, kFloating, kScaledE4m3, kScaledE5m2 };
+enum Coding {
+  kBiased,
+  kTwosComplement,
+  kTable,
+  kSignedGrid,
+  kShiftedGrid,
+  kTrits,
+  kFloating,
+  kScaledE4m3,
+  kScaledE5m2
+};
 enum SubScaleCoding { kSubBiased, kSubTwosComplement, kSubOdd, kSubUnsignedE4m3 };
 
 // A thread dequantizes this many consecutive weights at a time. No format has a shorter group under one scale.
@@ -112,6 +122,9 @@ inline void read_trits(Row row, uint first, thread float* values) {
   }
 }
 
+// Bit i of the constant is the parity of i.
+inline uint parity_of(uint byte) { return 0x6996u >> ((byte ^ byte >> 4) & 15u) & 1u; }
+
 inline void read_grid(Row row, uint first, thread float* values) {
   const uint width = kBlock / kCodeCount;
   const device uchar* signs = plane_of(row, kSignStart);
@@ -121,7 +134,7 @@ inline void read_grid(Row row, uint first, thread float* values) {
     const uint entries = kGrid[(read_bits(row.planes, weight / width, kCodeBits) * width + 4 * quad % width) / 4];
     uint negative = kCoding == kShiftedGrid ? read_bits(signs, weight / (kBlock / kSignCount), 1)
                                             : read_bits(signs, weight / 8, 8 - kHasParitySigns);
-    if (kHasParitySigns != 0) negative |= (popcount(negative) & 1u) << 7;
+    if (kHasParitySigns != 0) negative |= parity_of(negative) << 7;
     GLLM_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int entry = signed_byte(entries, i);

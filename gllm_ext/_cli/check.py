@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"cuda: not checked; {error}")
     else:
         failures += sum(_check(checks, gpu) for gpu in gpus)
+    if torch.backends.mps.is_available():
+        failures += _check(checks, torch.device("mps"))
     if failures:
         raise Error(f"{failures} results differ from the reference")
 

@@ -7,8 +7,8 @@ import torch
 
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda.device import default_gpu_dtype, usable_gpus
-from gllm_ext._backends.cuda.explain import parse_arch
 from gllm_ext._backends.devices import device_info
+from gllm_ext._backends.explain import parse_arch
 from gllm_ext._cli.options import PRECISION_HELP, RECIPE_HELP, add_source_arguments, source_of
 from gllm_ext._core.errors import DeviceNotFoundError
 from gllm_ext._core.options import COMPUTE_DTYPES, check_precision

@@ -1,4 +1,4 @@
-"""Describe a checkpoint or, without one, this machine, the CUDA kernels that matmuls get, and the formats."""
+"""Describe a checkpoint or, without one, this machine, the GPU kernels that matmuls get, and the formats."""
 
 import argparse
 import contextlib
@@ -11,9 +11,9 @@ import torch
 
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda.device import usable_gpus
-from gllm_ext._backends.cuda.explain import explain, parse_arch
 from gllm_ext._backends.cuda.planner import ARCHITECTURES
 from gllm_ext._backends.devices import DeviceInfo, device_info
+from gllm_ext._backends.explain import explain, parse_arch
 from gllm_ext._checkpoints.gguf.reader import index_gguf
 from gllm_ext._checkpoints.json_files import read_json_object
 from gllm_ext._checkpoints.safetensors.packed import index_packed
@@ -33,7 +33,7 @@ _TOKEN_COUNTS = (1, 4, 16, 64, 128, 512, 4096)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser, is_optional=True)
-    parser.add_argument("--arch", metavar="SM", help="show which kernels a GPU such as sm_90 would run")
+    parser.add_argument("--arch", metavar="SM", help="show which kernels a GPU such as sm_90 or metal would run")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -63,12 +63,16 @@ def _describe_machine() -> None:
             "memory": _memory(device),
         },
     )
-    gpus = _describe_gpus()
-    _print_section("CUDA", gpus)
-    if "not available" in gpus:
-        _describe_every_architecture()
+    if torch.backends.mps.is_available():
+        gpu = device_info("mps")
+        _print_section("Metal", {"mps": f"{gpu.name}, {_memory(gpu)}"})
+        _describe_plans(gpu.capability)
     else:
-        _describe_plans(None)
+        _print_section("CUDA", gpus := _describe_gpus())
+        if "not available" in gpus:
+            _describe_every_architecture()
+        else:
+            _describe_plans(None)
     _print_section(
         "Formats",
         {

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gllm_ext._backends import backend_of
 from gllm_ext._cli.options import add_model_arguments, check_tokens, load, positive_int, source_of
 from gllm_ext._cli.text import CONTEXT, chunk_length, read_chunks
 from gllm_ext._core.errors import Error
@@ -35,9 +36,10 @@ class _Mean:
         self.count, self._sum, self._squares = 0, 0.0, 0.0
 
     def add(self, values: Tensor) -> None:
+        values = values.cpu().double()
         self.count += len(values)
-        self._sum += float(values.double().sum())
-        self._squares += float(values.double().square().sum())
+        self._sum += float(values.sum())
+        self._squares += float(values.square().sum())
 
     @property
     def value(self) -> float:
@@ -133,7 +135,7 @@ def _compare(logits: Tensor, expected: Tensor, divergence: _Mean, agreement: _Me
         raise ValueError(f"the reference has {expected.shape[1]} tokens, but the model has {logits.shape[1]}")
     rows = max(_COMPARED_AT_ONCE // logits.shape[1], 1)
     for ours, theirs in zip(logits.split(rows), expected.split(rows), strict=True):
-        log_q, log_p = ours.double().log_softmax(1), theirs.double().log_softmax(1)
+        log_q, log_p = (each.to(backend_of(each).WIDEST_FLOAT).log_softmax(1) for each in (ours, theirs))
         divergences = (log_p.exp() * (log_p - log_q)).where(~log_p.isneginf(), 0).sum(1)
         if not divergences.isfinite().all():
             raise Error("the logits of the model or of the reference hold NaN or infinity")

@@ -124,8 +124,8 @@ class SparseFormatCheck(FormatCheck):
     """Checks a 2:4 format, whose bytes cannot be random."""
 
     def _weight_on(self, device: torch.device | str) -> QuantizedTensor:
-        parts = {name: part.to(device) for name, part in self._parts.items()}
-        return QuantizedTensor.from_parts(self._format, (_ROWS, _COLUMNS), dtype=torch.float32, **parts)
+        weight = QuantizedTensor.from_parts(self._format, (_ROWS, _COLUMNS), dtype=torch.float32, **self._parts)
+        return weight.to(device)  # type: ignore[return-value]
 
     def _random_blocks(self) -> Tensor:
         weight = sparse.compress(sparse.prune(torch.randn(_ROWS, _COLUMNS, generator=self._random)), self._format)

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from gllm_ext._backends.cuda.explain import explain
+from gllm_ext._backends import backend_of
+from gllm_ext._backends.explain import explain
 from gllm_ext._core.options import FORMAT_OF_DTYPE
 from gllm_ext._formats.info import FormatInfo, format_info, formats
 from gllm_ext._tensor.tensor import QuantizedTensor
@@ -61,6 +62,7 @@ def _within(weight: Tensor, format: str, max_error: float, importance: Tensor | 
     error = size = 0.0
     pieces = (values.flatten().split(_COMPARED_AT_ONCE) for values in (weight, packed.dequantize()))
     for exact, dequantized in zip(*pieces, strict=True):
-        error += float((exact.double() - dequantized).square().sum())
-        size += float(exact.double().square().sum())
+        wide = exact.to(backend_of(exact).WIDEST_FLOAT)
+        error += float((wide - dequantized).square().sum())
+        size += float(wide.square().sum())
     return packed if math.sqrt(error) <= max_error * math.sqrt(size) else None

@@ -22,8 +22,8 @@ def grouped_linear(
     """Multiplies each token by the matrices of `[experts, out, in]` that `expert_ids` name.
 
     `x` is `[tokens, in]` or `[tokens, top_k, in]`, and the result is `[tokens, top_k, out]`. Only the chosen experts
-    are read. An id that names none is an IndexError on the CPU; on CUDA, where nothing synchronizes, it gives a row of
-    NaN.
+    are read. An id that names none is an IndexError on the CPU; on a GPU, where nothing synchronizes, it gives a row
+    of NaN.
     """
     experts, rows, _ = check_experts(weights)
     check_frozen(weights)

@@ -33,7 +33,7 @@ def quantize(
     Plain integers and FP8 take any `group_size`: 128 by default, and -1 for whole rows. Other formats fix their own.
     `importance`, f32 `[in_features]`, weighs each column's squared error; experts may have a row of it each. A format
     such as "f16_2of4" takes only a matrix that is 2:4 already; see `gllm_ext.sparse`. The work is done on the weight's
-    device, except that the CPU makes IQ1, IQ2 and IQ3.
+    device, except that the CPU makes IQ1, IQ2 and IQ3, and on a Mac all formats.
     """
     info = writable_format_info(format)
     if isinstance(weight, QuantizedTensor):
@@ -48,6 +48,8 @@ def quantize(
     is_by_expert = isinstance(importance, Tensor) and weight.dim() == 3 and importance.shape == weight.shape[::2]
     for row in importance if is_by_expert else [importance]:  # type: ignore[union-attr]
         check_importance(row, weight.shape[-1])
+    if weight.is_mps:  # The steps below need f64 and FP8 tensors, which that device lacks.
+        return quantize(weight.cpu(), format, group_size=group_size, importance=importance).to(weight.device)  # type: ignore[return-value]
     if info.name in GROUPED_FORMATS:
         return _quantize_in_groups(weight.detach(), info.name, group_size, importance)
     if group_size not in (None, info.group_size):

@@ -60,8 +60,8 @@ def _take_from_parts(weight: QuantizedTensor, ids: Tensor) -> QuantizedTensor:
     spec = ShardSpec(ROWS, weight._sizes[0], tuple(runs))
     whole = {name: part.cpu() for name, part in weight.to_parts().items()}
     parts = shard_parts(weight.format, weight._sizes, whole, spec)
-    moved: Any = {name: part.to(weight.device) for name, part in parts.items()}
-    return QuantizedTensor.from_parts(weight.format, spec.shape_of(weight._sizes), dtype=weight.dtype, **moved)
+    rows = QuantizedTensor.from_parts(weight.format, spec.shape_of(weight._sizes), dtype=weight.dtype, **parts)
+    return rows.to(weight.device)  # type: ignore[return-value]
 
 
 def _like(sources: Sequence[QuantizedTensor], blocks: Tensor) -> QuantizedTensor:

@@ -186,6 +186,8 @@ class QuantizedTensor(Tensor):
         packed = PackedWeight(blocks, self._quant_params, None if self._perm is None else self._perm.cpu())
         with cpu_by_default():
             parts = export_weight(self.format, self._sizes, packed)
+        if self._packed.is_mps and any(part.is_floating_point() and part.itemsize == 1 for part in parts.values()):
+            return parts  # That device has no FP8 tensors.
         return {name: part.to(self.device) for name, part in parts.items()}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

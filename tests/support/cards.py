@@ -66,7 +66,7 @@ class RealCard:
 
     @contextlib.contextmanager
     def active(self):
-        with on_sms(self._sm_count), _poisoned_allocations():
+        with on_sms(self._sm_count), poisoned_allocations():
             yield
 
     def run(self, function, *arguments):
@@ -109,7 +109,7 @@ class EmulatedCard:
             mock.patch.object(self._loader, "load", self._announcing(self._loader.load)),
             mock.patch.object(torch, "mm", _mm_with_out_dtype),
             self.stream.active(),
-            _poisoned_allocations(),
+            poisoned_allocations(),
         ):
             yield
 
@@ -155,7 +155,7 @@ def _mm_with_out_dtype(a, b, *, out_dtype=None, out=None, mm=torch.mm):
 
 
 @contextlib.contextmanager
-def _poisoned_allocations():
+def poisoned_allocations():
     """In this mode torch fills new tensors with NaN, so that an output that no thread wrote cannot pass by luck."""
     # The private setter, since the public one takes seconds to import torch's compiler.
     torch._C._set_deterministic_algorithms(True, warn_only=True)

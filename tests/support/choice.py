@@ -23,16 +23,16 @@ FILTERS = [
 
 
 def routed(run, logits, top_k, **options):
-    """`run` brings back one tensor, so both results travel as f64."""
+    """`run` brings back one tensor, so both results travel as f32."""
 
     def route(logits):
         moved = {name: each.to(logits.device) if torch.is_tensor(each) else each for name, each in options.items()}
         weights, ids = ops.route_experts(logits[:, 1:], top_k, **moved)
         assert (weights.dtype, ids.dtype) == (F32, torch.int64)
-        return torch.stack([weights.double(), ids.double()])
+        return torch.stack([weights, ids.float()])
 
     weights, ids = run(route, torch.cat([logits[:, :1], logits], 1))
-    return weights, ids.long()
+    return weights.double(), ids.long()
 
 
 def probabilities(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):

@@ -129,7 +129,7 @@ class OperatorChecks:
         x, residual = torch.randn(2, 3, 70, device=device).to(dtype)
         total = x + residual
         for weight in (torch.randn(70, device=device).to(other) for other in DTYPES):
-            expected = F.rms_norm(total.double(), [70], weight.double() + 1, EPS).cpu()
+            expected = F.rms_norm(total.cpu().double(), [70], weight.cpu().double() + 1, EPS)
             normed = ops.rms_norm(total, weight, EPS, weight_offset=1.0)
             assert_within(normed, expected, REDUCTIONS[dtype] * expected.abs())
             for order in (1, -1):

@@ -64,7 +64,8 @@ def place_parts(format: str, parts: Mapping[str, Tensor], device: torch.device) 
     is_meta = device.type == "meta"
     if not is_meta and (absent := [name for name, part in parts.items() if part.is_meta]):
         raise ValueError(f"{absent[0]} is on the meta device, but the other parts are on {device}")
-    home = torch.device("cpu") if re.fullmatch(_IMPORTED_ON_THE_CPU, format) and not is_meta else device
+    needs_cpu = device.type == "mps" or re.fullmatch(_IMPORTED_ON_THE_CPU, format)  # Apple's GPUs have no FP8 tensors.
+    home = torch.device("cpu") if needs_cpu and not is_meta else device
     return {
         name: part.detach().to("cpu" if name in SHARED_BY_EXPERTS and not part.is_meta else home)
         for name, part in parts.items()

@@ -91,7 +91,7 @@ class Sensitivity(Observer):
 
     def _add(self, name: str, add: Callable[..., Tensor], grad: Tensor, *kept: Tensor | None) -> None:
         errors, sizes = (each.to(grad.device) for each in torch.load(self._samples[name][0]))
-        squares = add(errors.flatten(0, 1).T, sizes, grad, *kept).view(len(errors), -1).mean(1).double().cpu()
+        squares = add(errors.flatten(0, 1).T, sizes, grad, *kept).view(len(errors), -1).mean(1).cpu().double()
         if not squares.isfinite().all():
             raise ValueError(f"the gradient at {name} holds NaN or infinity, so its sensitivity cannot be measured")
         self._sums[name] = self._sums.get(name, 0) + squares

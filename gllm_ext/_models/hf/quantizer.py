@@ -35,7 +35,8 @@ __all__ = ["GllmConfig", "GllmQuantizer"]
 
 def device_of_map(device_map: Any) -> torch.device:
     if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):  # These are accelerate's strategies.
-        return check_device("cuda" if torch.cuda.is_available() else "cpu")
+        gpus = {"cuda": torch.cuda, "mps": torch.mps}
+        return check_device(next((name for name, module in gpus.items() if module.is_available()), "cpu"))
     named = device_map.values() if isinstance(device_map, dict) else [] if device_map is None else [device_map]
     places = {f"cuda:{place}" if isinstance(place, int) else str(place) for place in named} or {"cpu"}
     if len(places) > 1 or "disk" in places:

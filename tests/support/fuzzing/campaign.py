@@ -21,8 +21,8 @@ import transformers
 
 import gllm_ext
 from gllm_ext._cli import info
-from gllm_ext._models.sources import Source
 from gllm_ext._cli import main as command
+from gllm_ext._models.sources import Source
 from support.fuzzing.damage import damage
 from support.fuzzing.originals import write_originals
 

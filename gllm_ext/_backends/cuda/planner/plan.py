@@ -38,13 +38,16 @@ class MatmulProblem:
 
 @dataclass(frozen=True)
 class Plan:
-    """Says how `linear` runs one matmul on one GPU. For cuBLAS, the fields that only cuBLAS knows are 0."""
+    """Says how `linear` runs one matmul on one GPU. For cuBLAS, the fields that only cuBLAS knows are 0.
+
+    On Metal, fixed rules choose the kernel, so the cost and all that follows `threads` keep their defaults of 0.
+    """
 
     arch: str
     kernel: str
-    """It is "gemv", "gemm_" and the unit, "cublas", or "dequantize_cublas"."""
+    """It is "gemv", "gemm_" and the unit, "cublas", "dequantize_cublas", or on Metal "torch"."""
     unit: str
-    """The unit that multiplies is "simt", "wmma", "mma", "wgmma" or "tcgen05"."""
+    """The unit that multiplies is "simt", "wmma", "mma", "wgmma" or "tcgen05", or on Metal "simdgroup" or "torch"."""
     cost: float
     """This is the cost model's estimate in seconds, and not a measurement."""
     bound: str

@@ -1,4 +1,4 @@
-"""Shows the planner's choice."""
+"""Shows which kernel a matmul gets on a GPU."""
 
 import re
 
@@ -7,6 +7,7 @@ import torch
 from gllm_ext._backends.cuda import device
 from gllm_ext._backends.cuda.planner import Plan, Target, plan_for, target_of
 from gllm_ext._backends.cuda.planner.occupancy import round_up
+from gllm_ext._backends.metal import explain as metal
 from gllm_ext._backends.storage import storage_of
 from gllm_ext._core.errors import DeviceNotFoundError
 from gllm_ext._core.options import check_activation, check_dtype, check_precision
@@ -29,11 +30,11 @@ def explain(
 ) -> Plan:
     """Tells how `linear` would multiply `m` tokens by a weight with `n` outputs and `k` inputs, and why.
 
-    `arch`, such as "sm_90", stands for a typical card, and needs no GPU. Without it, the plan is for the current GPU.
+    `arch`, such as "sm_90" or "metal", stands for a typical GPU, and needs none. Without it, the plan is for this one.
     """
     info = format_info(format)
     if not storage_of(info.name).has_gemm_kernel:
-        raise ValueError(f"{info.name} has no plans: up to 8 tokens take its own GEMV, and more take cuBLAS")
+        raise ValueError(f"{info.name} has no plans: up to 8 tokens take its own GEMV, and more take torch's GEMM")
     for name, size in (("m", m), ("n", n), ("k", k)):
         if not isinstance(size, int) or isinstance(size, bool):
             raise TypeError(f"{name} must be an integer, not {type(size).__name__}")
@@ -45,8 +46,10 @@ def explain(
     check_dtype(dtype, "dtype")
     check_activation(activation)
     check_precision(precision)
-    target = _current_target() if arch is None else target_of(parse_arch(arch))
     layout = (DEFAULT_LAYOUTS | SPARSE_LAYOUTS).get(info.name, info.name)
+    if arch == "metal" or (arch is None and torch.backends.mps.is_available()):
+        return metal.plan_for(layout, m, dtype, activation, precision)
+    target = _current_target() if arch is None else target_of(parse_arch(arch))
     return plan_for(target, layout, m, n, k, dtype, activation is not None, precision)
 
 
