@@ -13,7 +13,8 @@ struct ConvArguments {
   long dilation;
   long state_tokens;
   long activation;
-  long rounding;  // x is rounded to this type first.
+  long is_in_place;  // If set, the state is read from final_state, since Metal takes buffers not to overlap.
+  long rounding;     // x is rounded to this type first.
 };
 
 inline float input_at(const device uchar* x, const device uchar* state, constant ConvArguments& args, uint3 at,
@@ -23,9 +24,10 @@ inline float input_at(const device uchar* x, const device uchar* state, constant
 }
 
 kernel void causal_conv1d(const device uchar* x [[buffer(0)]], const device uchar* weight [[buffer(1)]],
-                          const device uchar* bias [[buffer(2)]], const device uchar* state [[buffer(3)]],
+                          const device uchar* bias [[buffer(2)]], const device uchar* initial [[buffer(3)]],
                           device uchar* final_state [[buffer(4)]], device uchar* out [[buffer(5)]],
                           constant ConvArguments& args [[buffer(6)]], uint3 at [[thread_position_in_grid]]) {
+  const device uchar* state = args.is_in_place != 0 ? final_state : initial;
   const long first = at.y * args.run, end = min(first + args.run, args.tokens);
   for (long token = first; token < end; ++token) {
     float sum = load_or(bias, args.bias.type, at.x, 0.0f);

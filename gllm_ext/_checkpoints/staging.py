@@ -7,6 +7,7 @@ from io import BufferedIOBase
 import torch
 
 from gllm_ext import _native
+from gllm_ext._core.options import COMPUTE_DTYPES
 from gllm_ext._formats.info import FormatInfo
 
 _PINNED_BYTES = 1 << 26  # torch's pool of pinned memory rounds sizes up to a power of two.
@@ -28,11 +29,16 @@ class Staging:
         self.device = torch.device(device)
         self._scratch: mmap.mmap | None = None
 
+    def device_for(self, dtype: torch.dtype) -> torch.device:
+        """Apple's GPUs have no f64 or FP8 tensors, so those stay on the CPU until they are converted."""
+        is_missing = self.device.type == "mps" and dtype.is_floating_point and dtype not in COMPUTE_DTYPES
+        return torch.device("cpu") if is_missing else self.device
+
     def read(
         self, file: BufferedIOBase, count: int, dtype: torch.dtype, blocks_of: FormatInfo | None = None
     ) -> torch.Tensor:
         """If the bytes are blocks of a format, their scales must be finite."""
-        values = torch.empty(count, dtype=dtype, device=self.device)
+        values = torch.empty(count, dtype=dtype, device=self.device_for(dtype))
         if values.is_cpu:
             _fill(values.view(torch.uint8), file, blocks_of)
         else:
@@ -75,7 +81,7 @@ def _fill_through_pinned(buffer: torch.Tensor, file: BufferedIOBase, blocks_of: 
     for index, piece in enumerate(buffer.split(length)):
         pinned = torch.empty(len(piece), dtype=torch.uint8, device="cpu", pin_memory=buffer.is_cuda)
         _fill(pinned, file, blocks_of, index * length)
-        piece.copy_(pinned, non_blocking=True)
+        piece.copy_(pinned, non_blocking=buffer.is_cuda)  # On MPS, torch may free the piece before the copy reads it.
 
 
 def _whole_blocks(nbytes: int, format: FormatInfo) -> int:

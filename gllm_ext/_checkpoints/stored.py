@@ -189,7 +189,7 @@ class StoredResult:
         value = self.compute(*(source.read() for source in self.sources)).detach()
         if not isinstance(value, QuantizedTensor) and value.untyped_storage().nbytes() > value.nbytes:
             value = value.clone(memory_format=torch.contiguous_format)  # A view would keep all of its source.
-        return value.contiguous().to("cpu" if staging is None else staging.device)
+        return value.contiguous().to("cpu" if staging is None else staging.device_for(value.dtype))
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,8 @@ class StoredExperts:
 
     def read(self, staging: Staging | None = None) -> torch.Tensor:
         if self.type in TORCH_DTYPES:
-            stack = torch.empty(self.shape, dtype=TORCH_DTYPES[self.type], device=(staging or Staging()).device)
+            dtype = TORCH_DTYPES[self.type]
+            stack = torch.empty(self.shape, dtype=dtype, device=(staging or Staging()).device_for(dtype))
             for matrix, member in zip(stack, self.members, strict=True):
                 matrix.copy_(member.read(staging))
             return stack

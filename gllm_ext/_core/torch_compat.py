@@ -31,6 +31,8 @@ aten_has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_c
 global_forward_hooks = torch.nn.modules.module._global_forward_hooks
 global_forward_pre_hooks = torch.nn.modules.module._global_forward_pre_hooks
 
+_HAS_MPS = torch.backends.mps.is_built()
+
 
 def is_plain_eager(x: Tensor) -> bool:
     """Tells whether nothing traces, transforms or profiles operators, so the dispatcher would only pass a call on."""
@@ -41,6 +43,7 @@ def is_plain_eager(x: Tensor) -> bool:
         or _are_functorch_transforms_active()
         or _is_tracing()
         or _is_any_autocast_enabled()
+        or (_HAS_MPS and torch.is_autocast_enabled("mps"))  # The call above leaves that device out.
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
     )

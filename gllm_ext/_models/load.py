@@ -53,8 +53,8 @@ def load_model(
         revision: a branch, a tag or a commit of a hub repository.
         quantize: a format, or a mix such as "q4_k_m", for the matrices of a float checkpoint. Without it they stay
             as they are stored.
-        device: the CPU or a CUDA device; by default the CPU, or this rank's device in the mesh.
-        dtype: what the model computes in; by default f32 on the CPU, and on CUDA bf16, or f32 below SM80.
+        device: the CPU, a CUDA device or "mps"; by default the CPU, or this rank's device in the mesh.
+        dtype: what the model computes in; by default f32 on the CPU, and on a GPU bf16, or f32 below SM80.
         precision: what happens to activations, as in `gllm_ext.linear`.
         cache_dtype: a float type or "q8_0", for the KV cache.
         device_mesh: ranks that each take a shard of every matrix. All must load, and call, the model alike.

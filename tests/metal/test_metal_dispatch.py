@@ -1,5 +1,6 @@
 """What the Metal back end checks and reports, and that Apple's compiler should accept its shaders."""
 
+import io
 import re
 from unittest import mock
 
@@ -10,8 +11,10 @@ import gllm_ext
 from gllm_ext._backends import Weight
 from gllm_ext._backends.metal import attention, choice, lut, planes, recurrent, rows, shaders
 from gllm_ext._backends.metal import backend as metal
+from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._cli import main
 from gllm_ext._cli.self_check import FormatCheck, OperatorCheck
+from gllm_ext._core import torch_compat
 from gllm_ext._kernels.program import bundle
 from metal_emulator import builtins_not_in_peers, check_syntax
 from support.blocks import random_weight
@@ -73,6 +76,23 @@ def test_a_storage_that_shrank_is_refused(emulated):
     (x := torch.ones(1, 64)).untyped_storage().resize_(8)
     with emulated.active(), pytest.raises(ValueError, match="storage"):
         metal.softmax(x, torch.empty(1, 64))
+
+
+def test_autocast_on_mps_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch_compat, "_HAS_MPS", True)
+    assert torch_compat.is_plain_eager(torch.ones(1))
+    torch.set_autocast_enabled("mps", True)
+    try:
+        assert not torch_compat.is_plain_eager(torch.ones(1))
+    finally:
+        torch.set_autocast_enabled("mps", False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float8_e4m3fn], ids=str)
+def test_a_type_that_mps_lacks_is_read_on_the_cpu(dtype):
+    data = bytes(range(16))
+    values = Staging("mps").read(io.BytesIO(data), 16 // dtype.itemsize, dtype)
+    assert values.is_cpu and bytes(values.view(torch.uint8)) == data
 
 
 def test_torchs_errors_become_ours(emulated):

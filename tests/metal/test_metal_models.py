@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -10,8 +11,10 @@ import torch
 import gllm_ext
 from gllm_ext._models.plan import paged_cache, paged_layer
 from gllm_ext._models.plan.arguments import CACHE
+from gllm_ext._models.plan.batching import batching_runner
 from gllm_ext._models.plan.metal.executor import MetalExecutor
 from gllm_ext._models.plan.metal.launcher import Launcher
+from gllm_ext._models.plan.shared_pools import Chunk, SharedPools
 from support import families, tiers
 from support.card_models import assert_near, expecting_plans, in_pieces, moved
 from support.gpu_plans import EveryGpu
@@ -102,6 +105,19 @@ def test_generate_runs_ahead_of_the_host_on_recorded_dispatches(mac, name, recor
     assert built.call_count == 1 + recordings
     if hasattr(mac, "gpu"):  # Whenever the host waits for a token, the next step is already on its way.
         assert len(mac.waits) == 6 and min(mac.waits[:-1]) > 20
+
+
+@torch.no_grad()
+def test_steps_with_new_rope_tables_share_a_recording(mac):
+    ids = left_padded(7, 0)["input_ids"]
+    expected = on_cpu("llama3")(ids).logits[0, 3:]
+    spy = mock.patch.object(Launcher, "dispatches", autospec=True, side_effect=Launcher.dispatches)
+    with mac.active(), expecting_plans(), spy as built:
+        runner = batching_runner(on_gpu(mac, "llama3"))
+        pools = SharedPools(runner.spec, 1)
+        chunks = [Chunk(ids[0, start:end].tolist(), start, (0,), True) for start, end in pairwise([0, 4, 5, 6, 7])]
+        assert_close(torch.cat([pools.run(runner, [chunk]).cpu() for chunk in chunks]), expected)
+    assert built.call_count == 2
 
 
 def test_the_step_too_many_leaves_no_trace(mac):

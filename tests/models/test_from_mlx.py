@@ -7,7 +7,6 @@ import mlx.core as mx
 import pytest
 import torch
 import transformers
-from mlx_lm import utils as mlx_lm
 from safetensors.torch import load_file, save_file
 
 from gllm_ext import FormatError, GllmConfig, QuantizedTensor, load_model
@@ -17,6 +16,7 @@ from gllm_ext._models.from_safetensors import safetensors_checkpoint
 from support import families, tiny_models
 from support.mlx_arrays import to_mlx, to_torch
 
+mlx_lm = pytest.importorskip("mlx_lm.utils", reason="mlx-lm needs Python 3.11")
 IDS = torch.randint(3, 150, (1, 13), generator=torch.Generator().manual_seed(1))
 ROPE = {"rope_parameters": families.PLAIN}
 SIX_BITS, LAYER = {"bits": 6, "group_size": 32}, "model.layers.0.self_attn.q_proj"

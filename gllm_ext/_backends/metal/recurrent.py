@@ -71,6 +71,7 @@ def causal_conv1d(
     numbers = [*floats(x, "x", *x.shape), *floats(weight, "weight", channels, width), *floats(bias, "bias", channels)]
     numbers += floats(state, "state", batch, channels, kept)
     numbers += [*floats(final_state, "final_state", batch, channels, kept), *floats(out, "out", *x.shape)]
-    numbers += [tokens, run, width, dilation, kept, FUNCTIONS["silu" if has_silu else None], TYPES[rounding]]
+    numbers += [tokens, run, width, dilation, kept, FUNCTIONS["silu" if has_silu else None]]
+    numbers += [int(state is not None and state.data_ptr() == final_state.data_ptr()), TYPES[rounding]]
     threads = channels, max(ceil_div(tokens, run), 1), batch
     yield from launch(_CONVOLUTION, "causal_conv1d", (x, weight, bias, state, final_state, out), [numbers], threads)

@@ -41,7 +41,7 @@ def sampled_chunks(checkpoint: Checkpoint, count: int, length: int, bos: list[in
     suppressed = checkpoint.generation_config.suppress_tokens
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, suppress_tokens=suppressed)
     with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         torch.no_grad(),
         progress_bar("Sampling text", count * length) as bar,
     ):

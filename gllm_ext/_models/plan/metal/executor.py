@@ -1,13 +1,14 @@
 """Runs the steps of one call on Metal, and keeps the dispatches of a decode step for the next tokens."""
 
-from collections.abc import Hashable, Sequence
-from itertools import chain
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain, tee
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gllm_ext._backends.metal.dispatch import Dispatch, run
+from gllm_ext._backends.metal import streams
+from gllm_ext._backends.metal.dispatch import Dispatch
 from gllm_ext._models.plan import operators as op
 from gllm_ext._models.plan.metal.batch import Batch, table_widths
 from gllm_ext._models.plan.metal.launcher import Launcher, Program, StepInputs
@@ -21,6 +22,7 @@ from gllm_ext._models.plan.workspace import Workspace, check_weights
 from gllm_ext._native import PAGE_TOKENS
 
 _MAX_RECORDINGS = 2  # Steps write two versions of the states in turn.
+_DISPATCHES_PER_COMMIT = 128
 _WITHOUT_KERNELS = {op.Input: "n-gram embeddings", op.KeyScores: "n-gram embeddings", op.CompressKeys: "an indexer"}
 
 
@@ -42,6 +44,7 @@ class MetalExecutor:
         self._program, self._tensors, self._device = program, tensors, device
         self._workspace, self._batch_size = Workspace(device), 0
         self._recordings: dict[Hashable, _Recording] = {}
+        self._event = torch.mps.Event()
 
     def run(
         self,
@@ -60,7 +63,7 @@ class MetalExecutor:
         rows = torch.cat([inputs.flatten(0, 1)[each.first : each.first + each.tokens] for each in segments])
         step = StepInputs(rows if rows.is_floating_point() else rows.long(), rope, paged, states, out)
         batch = Batch(segments, pages, self._device)
-        run(Launcher(self._program, self._tensors, Workspace(self._device), batch, step).dispatches())
+        self._run(Launcher(self._program, self._tensors, Workspace(self._device), batch, step).dispatches())
 
     def sampler(self, batch: int, paged: Pools) -> MetalSampler:
         """Returns the sampler that `decode_and_sample` ends in, and takes its tokens from."""
@@ -72,6 +75,25 @@ class MetalExecutor:
     ) -> None:
         self._sampler.launch(self._decode(segments, rope, paged, pages, states))
 
+    def _run(self, dispatches: Iterable[Dispatch]) -> None:
+        """Recording an event commits the command buffer. The GPU so starts early, and macOS sees no endless buffer."""
+        for count, dispatch in enumerate(dispatches, 1):
+            dispatch()
+            if count % _DISPATCHES_PER_COMMIT == 0:
+                self._event.record()
+        self._event.record()
+
+    def _own_rope(self, segments: Sequence[Segment], rope: RopeTables) -> RopeTables:
+        """Copies each token's row into tables that stay, since a caller may make new ones for every step."""
+        rows = streams.uploaded([each.rope_row for each in segments], torch.int64, self._device)
+
+        def gathered(name: Hashable, table: Tensor) -> Tensor:
+            own = self._workspace.get(name, (len(rows), table.shape[1]), table.dtype)
+            return own.copy_(table.index_select(0, rows))
+
+        pairs = enumerate(rope.tables)
+        return RopeTables([(gathered(("cos", i), cos), gathered(("sin", i), sin)) for i, (cos, sin) in pairs], 1)
+
     def _decode_workspace(self, size: int) -> Workspace:
         if size != self._batch_size:
             self._workspace, self._batch_size, self._recordings = Workspace(self._device), size, {}
@@ -82,20 +104,22 @@ class MetalExecutor:
     ) -> Tensor:
         size, workspace, pools = len(segments), self._decode_workspace(len(segments)), paged.pools()
         result = workspace.get("result", (size, self._program.widths[op.RESULT]), self._program.dtype)
+        rope = self._own_rope(segments, rope)
+        segments = [each._replace(rope_row=row) for row, each in enumerate(segments)]
         # A recording holds its tensors, so no other can have one of their addresses.
-        held = chain(pools, *rope.tables, *[(*versions, record) for versions, record, _ in states.states])
+        held = chain(pools, *[(*versions, record) for versions, record, _ in states.states])
         addresses = tuple([None if each is None else each.data_ptr() for each in held])
         turns = tuple([(each.sequence, each.length > 0) for each in segments]), tuple(states.transitions)
         key = addresses, tuple(paged.table_of_layer), tuple(table_widths(segments, pages)), turns
         if (recording := self._recordings.pop(key, None)) is None:
             step = StepInputs(workspace.get("inputs", (size,), torch.int64), rope, paged, states, result)
             batch = Batch(segments, pages, self._device)
-            recording = _Recording(
-                batch, [*Launcher(self._program, self._tensors, workspace, batch, step).dispatches()]
-            )
+            now, later = tee(Launcher(self._program, self._tensors, workspace, batch, step).dispatches())
+            self._run(now)
+            recording = _Recording(batch, list(later))
         else:
             recording.batch.update(segments, pages)
-        run(recording.dispatches)
+            self._run(recording.dispatches)
 
         self._recordings = dict([*self._recordings.items(), (key, recording)][-_MAX_RECORDINGS:])
         if _may_grow(segments):  # Otherwise all the old pools would outlive the new ones' allocation.
