@@ -17,6 +17,7 @@ from gllm_ext._models.calibration.tuning import tuner
 from gllm_ext._models.load import open_checkpoint
 from gllm_ext._models.packing import Quantizers
 from gllm_ext._models.quantize_checkpoint import Job, split_chunks
+from gllm_ext._models.sources import Source
 from gllm_ext._models.streaming import StreamedModel
 from gllm_ext._nn.convert import named_weights
 from support.families import SPECS, model_of, perturbed, saved
@@ -37,7 +38,7 @@ def divergence(model, reference, ids):
 
 def test_a_streamed_model_holds_one_layer_at_a_time(tmp_path):
     (original := model_of("qwen35moe")).save_pretrained(tmp_path)
-    streamed, held = StreamedModel(open_checkpoint(tmp_path, None), CPU), []
+    streamed, held = StreamedModel(open_checkpoint(Source(tmp_path)), CPU), []
 
     def note(*_):
         held.append([not layer.mlp.experts.up_proj.is_meta for layer in streamed.model.model.layers])
@@ -68,7 +69,7 @@ def test_second_moments_add_up_over_batches(tmp_path):
 def test_the_estimated_divergence_is_the_real_one(tmp_path):
     """Each kind of matrix is quantized alone, in all layers. Every token takes all experts, so none can change them."""
     (model := model_of("qwen2moe", tie_word_embeddings=True, num_experts_per_tok=5)).save_pretrained(tmp_path)
-    checkpoint, ids = open_checkpoint(tmp_path, None), chunks_of(48, 32)
+    checkpoint, ids = open_checkpoint(Source(tmp_path)), chunks_of(48, 32)
     budget = Budget(checkpoint, 8, is_gguf=False, requantize=False)
     estimates = measure_divergences(checkpoint, ids, Quantizers({}), budget, CPU, tmp_path)
 
@@ -87,7 +88,7 @@ def test_the_estimated_divergence_is_the_real_one(tmp_path):
 
 @pytest.mark.parametrize("saved_as", ["m.gguf", "folder"])
 def test_tuning_undoes_a_matrix_that_is_too_large(saved_as, tmp_path):
-    source = open_checkpoint(saved(model := model_of("olmo2"), tmp_path / "floats.gguf"), None)
+    source = open_checkpoint(Source(saved(model := model_of("olmo2"), tmp_path / "floats.gguf")))
     gate = (worse := model_of("olmo2")).model.layers[0].mlp.gate_proj.weight.mul_(1.1).clone()
     path = saved(gllm_ext.quantize_model(worse, "q8_0"), tmp_path / saved_as)
     before = divergence(gllm_ext.load_model(path, precision="exact"), model, ids := chunks_of(4, 32))
@@ -101,7 +102,9 @@ def test_an_encoder_takes_feedback_but_no_budget(tmp_path):
     sizes = {"vocab_size": 160, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     model = perturbed(transformers.BertModel, transformers.BertConfig(**sizes, num_hidden_layers=2))
     model.save_pretrained(tmp_path / "floats")
-    job = Job(open_checkpoint(tmp_path / "floats", None), tmp_path / "m", None, CPU, requantize=False, overwrite=False)
+    job = Job(
+        open_checkpoint(Source(tmp_path / "floats")), tmp_path / "m", None, CPU, requantize=False, overwrite=False
+    )
     errors = []
     for text in (None, chunks_of(32, 32)):
         job.to_format("q4_0", text)
@@ -140,7 +143,7 @@ def test_formats_are_judged_on_other_chunks_than_feedback_saw(count, expected):
 )
 def test_every_family_fits_its_budget(name, tmp_path):
     source, path, reports = saved(model := model_of(name), tmp_path / "floats.gguf"), tmp_path / "m.gguf", []
-    job = Job(open_checkpoint(source, None), path, None, CPU, requantize=False, overwrite=False)
+    job = Job(open_checkpoint(Source(source)), path, None, CPU, requantize=False, overwrite=False)
     job.to_format("q4_0", None)
     plain, size = divergence(gllm_ext.load_model(path), model, ids := chunks_of(4, 32)), path.stat().st_size
     weights = sum(tensor.numel() for tensor in gllm_ext.load_gguf(path).tensors.values())
