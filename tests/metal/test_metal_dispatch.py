@@ -95,6 +95,13 @@ def test_a_type_that_mps_lacks_is_read_on_the_cpu(dtype):
     assert values.is_cpu and bytes(values.view(torch.uint8)) == data
 
 
+@pytest.mark.parametrize("value", ["1", ""])
+def test_fast_math_is_refused(emulated, monkeypatch, value):
+    monkeypatch.setenv("PYTORCH_MPS_FAST_MATH", value)
+    with emulated.active(), pytest.raises(gllm_ext.CompilerError, match="unset PYTORCH_MPS_FAST_MATH"):
+        shaders.library(shaders.Shader(("repack.metal",), "// No other test compiles this text."))
+
+
 def test_torchs_errors_become_ours(emulated):
     with emulated.active():
         with pytest.raises(gllm_ext.CompilerError, match=re.escape("could not compile repack.metal")):

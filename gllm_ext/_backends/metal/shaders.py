@@ -1,6 +1,7 @@
 """Joins the files of csrc/metal into shaders, and has torch compile each at its first use."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ def constants(**values: int) -> str:
 
 @functools.cache
 def library(shader: Shader) -> Any:
+    if os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":  # torch would compile with fast math for any other value.
+        raise CompilerError("unset PYTORCH_MPS_FAST_MATH: the kernels need infinity and NaN, which fast math drops")
     try:
         return torch.mps.compile_shader(shader.text())
     except (SyntaxError, RuntimeError) as error:
