@@ -16,7 +16,7 @@ SMOKE_FAMILIES = ("generate", "moves", "gemv", "gemm", "split_k", "clusters", "p
 SMOKE_FAMILIES += ("quantize", "graph")
 SMOKE_SECONDS, TEST_SECONDS = 60, 20
 FAMILIES = ("formats", "linear", "gemm", "narrow", "attention", "operators", "quantize", "parts", "dispatch", "models")
-FAMILIES += ("joined", "paged", "plan", "graphs", "on_a_card")
+FAMILIES += ("joined", "paged", "plan", "graphs", "recurrent", "families", "f16_range", "on_a_card")
 FORCED = "real-mma or real-wmma"
 # If one of these families fails, its switch is turned off.
 _SWITCHES = {"pdl": "GLLM_CUDA_PDL", "clusters": "GLLM_CUDA_CLUSTERS", "graph": "GLLM_CUDA_GRAPHS"}
@@ -28,7 +28,7 @@ class Stages:
         # The emulator is far slower than a card, and so is a machine that has none.
         self._scale = 10 if is_rehearsal else 1
         self._deadline = time.monotonic() + seconds * self._scale
-        self._processes = min(len(os.sched_getaffinity(0)), 8)
+        self._processes = min(len(os.sched_getaffinity(0)), 16)
         self._broken, self._has_diagnosed = set(), False
 
     def smoke(self):
