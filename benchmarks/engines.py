@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,19 @@ class Engine:
             row = re.search(rf"\|\s*{prompt} \|.*", self._run("llama-batched-bench", options, file))[0].split("|")
             runs.append((float(row[6]), float(row[8])))
         return best(runs)
+
+    def gpu_rates(
+        self, file: Path, prompts: Sequence[int], new: int, batches: Sequence[int]
+    ) -> dict[tuple[int, int], Rates]:
+        """Returns the best for each prompt and batch. A batch that is listed again is run again, once warmed up."""
+        runs = defaultdict(list)
+        sizes = f"-npp {','.join(map(str, prompts))} -ntg {new} -npl {','.join(map(str, batches))}"
+        for setting in self.long_settings:
+            options = f"-c {max(batches) * (max(prompts) + 256)} {sizes} -ngl all -fa on {setting}"
+            for row in re.findall(r"^\|\s*\d.*", self._run("llama-batched-bench", options, file), re.MULTILINE):
+                cells = row.split("|")
+                runs[int(cells[1]), int(cells[3])].append((float(cells[6]), float(cells[8])))
+        return {size: best(rates) for size, rates in runs.items()}
 
     def load_seconds(self, file: Path, threads: int) -> float:
         """This is the engine's own figure, which ends with the first token. Weights are repacked."""
