@@ -43,7 +43,7 @@ def test_instructions_for_each_weight(emulated, format):
 )
 def test_instructions_of_the_costlier_formats(emulated, format, tokens, most):
     without_tensor_cores = 6 * tokens * (emulated.gpu.sm < 75)
-    count = census.count(emulated.gpu.sm, census.gemv(format, torch.float16, tokens))
+    count = census.count(emulated.gpu.sm, census.gemv(emulated.gpu.sm, format, torch.float16, tokens))
     assert count.instructions <= most + without_tensor_cores
 
 

@@ -12,7 +12,7 @@ from gllm_ext._backends import torch_gemm
 from gllm_ext._backends.cuda.planner import ARCHITECTURES, plan_for
 from gllm_ext._backends.cuda.planner.occupancy import resident_blocks
 from support.blocks import random_weight
-from support.cards import EmulatedCard
+from support.cards import EmulatedCard, gemv_of
 from support.gemms import tf32_allowed
 from support.products import TF32_TOLERANCES, TOLERANCES, assert_close
 
@@ -32,8 +32,8 @@ def own_unit(card):
 @pytest.mark.parametrize(
     ("format", "tokens", "kernels"),
     [
-        ("q4_k", 1, ["gemv_single_token"]),
-        ("q4_k", 2, ["gemv_multi_token"]),
+        ("q4_k", 1, ["gemv"]),
+        ("q4_k", 2, ["gemv"]),
         ("q4_k", 9, ["own"]),
         ("q4_k", 128, ["own"]),
         ("f16", 8, ["dense_gemv"]),
@@ -42,7 +42,8 @@ def own_unit(card):
     ],
 )
 def test_which_kernel_runs(emulated, format, tokens, kernels):
-    expected = [name.replace("own", own_unit(emulated)) for name in kernels]
+    names = {"own": own_unit(emulated), "gemv": gemv_of(emulated.gpu.sm, torch.float16, tokens)}
+    expected = [names.get(name, name) for name in kernels]
     assert launched(emulated, format, tokens, 16, 256) == expected
 
 
@@ -56,7 +57,7 @@ def test_the_launch_is_the_one_that_explain_shows(emulated, tokens, rows, column
     names = launched(emulated, "q4_0", tokens, rows, columns)
     launch = emulated.gpu.launches[1]
     assert (names[-1] == "splitk_reduce") == (plan.split_k > 1) >= (columns == 8192)
-    assert (launch.block[0], launch.shared_bytes, max(launch.cluster[0], 1)) == (
+    assert (launch.block[0], launch.shared_bytes - 32 * (names[0] == "persistent_gemv"), max(launch.cluster[0], 1)) == (
         plan.threads,
         plan.shared_bytes,
         plan.cluster,
@@ -81,14 +82,15 @@ def test_bf16_keeps_its_range_on_every_gpu(card):
 @pytest.mark.parametrize(
     ("path", "kernels"),
     [
-        ("gemv", ["gemv_multi_token", "gemv_multi_token", "gemv_single_token"]),
+        ("gemv", [8, 8, 1]),
         ("cublas", ["dequantize"]),
         ("wmma", ["wmma"]),
     ],
 )
 def test_a_forced_path_runs(emulated, monkeypatch, path, kernels):
     monkeypatch.setenv("GLLM_CUDA_UNIT", path)
-    assert launched(emulated, "q5_1", 17, 19, 96) == kernels
+    expected = [gemv_of(emulated.gpu.sm, torch.float16, each) for each in kernels] if path == "gemv" else kernels
+    assert launched(emulated, "q5_1", 17, 19, 96) == expected
 
 
 def test_simt_and_mma_can_be_forced_on_any_gpu_that_has_them(emulated, monkeypatch):

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import gllm_ext
 from gllm_ext._backends.cuda import backend as cuda
 from support.blocks import FORMATS, random_weight
 from support.cards import sweep
@@ -71,6 +73,63 @@ def test_three_formats_with_inputs_of_their_own(card, tokens):
         assert_product(actual, 1 + (x.double() @ own.double().T + bias[: len(own)]) / 2, x, own)
 
 
+def with_row_tiles(card, of_each_sm):
+    """Returns a card, and so many rows that each of its SMs gets that many row tiles, of which the last is short."""
+    card = card.with_sms(2) if hasattr(card, "gpu") else card
+    return card, 16 * of_each_sm * card.target.architecture.sm_count - 5
+
+
+@pytest.mark.each_sm
+@pytest.mark.parametrize(("tokens", "row_tiles"), [(1, 5), (3, 7), (8, 13)])
+def test_a_block_with_several_row_tiles_of_a_gate_in_two_formats(card, tokens, row_tiles):
+    """Warps change columns within their share. With 8 tokens, smem takes fewer row tiles than an SM gets."""
+    card, rows = with_row_tiles(card, row_tiles)
+    (gate, first), (up, second) = random_weight("q4_k", rows, 768), random_weight("q6_k", rows, 768)
+    x, biases = torch.randn(tokens, 768).bfloat16(), torch.randn(2, rows)
+
+    def run(x, biases, gate, up):
+        y = biases.new_empty(tokens, rows)
+        launch([fields(gate, x, y, biases[0]), fields(up, x, y, biases[1])], "relu")
+        return y
+
+    gates, ups = x.double() @ first.double().T + biases[0], x.double() @ second.double().T + biases[1]
+    sizes = [(x.double().square() @ each.double().square().T + 1).sqrt() for each in (first, second)]
+    # Nothing is rounded to bf16, so the tolerance is that of f32.
+    error = (card.run(run, x, biases, gate, up) - gates.relu() * ups).abs()
+    assert (error <= TOLERANCES[torch.float32] * (sizes[0] * ups.abs() + sizes[1] * gates.abs())).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_a_block_with_more_outputs_than_threads_folds_a_norm(card, tokens):
+    card, rows = with_row_tiles(card, 35 // tokens)
+    (weight, floats), x = random_weight("q4_1", rows, 288), torch.randn(tokens, 288).bfloat16()
+    residual, gains = torch.randn(tokens, rows), torch.randn(rows)
+
+    def run(x, residual, gains, weight):
+        residual, out, squares = residual.clone(), x.new_empty(tokens, rows), gains.new_empty(tokens, -(-rows // 16))
+        launch([fields(weight, x, torch.empty_like(out))], folded=(residual, (gains, EPS, OFFSET), out, squares))
+        return torch.cat([residual, out.float(), squares], 1)
+
+    summed, out, squares = card.run(run, x, residual, gains, weight).split(rows, 1)
+    assert_product(summed, residual + x.double() @ floats.double().T, x.float(), floats)
+    assert torch.equal(out, (summed * (gains + OFFSET)).bfloat16().float())
+    torch.testing.assert_close(squares, F.pad(summed, (0, 5)).view(tokens, -1, 16).square().sum(2))
+
+
+@each_type
+def test_each_slot_has_its_expert_and_its_tokens_input(card, dtype):
+    card, _ = with_row_tiles(card, 1)
+    floats, x, ids = torch.randn(4, 53, 512), torch.randn(2, 512).to(dtype), torch.tensor([3, 0, 2, 1, 3, 3])
+    stack = gllm_ext.quantize(floats, "q4_k")
+
+    def run(x, ids, stack):
+        launch([fields(stack, x, y := x.new_empty(6, 53))], experts=(ids, 4))
+        return y
+
+    inputs, chosen = x.repeat_interleave(3, 0)[:, None], stack.dequantize()[ids]
+    assert_product(card.run(run, x, ids, stack)[:, None], inputs.double() @ chosen.double().mT, inputs, chosen)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(("columns", "offset"), [(5, 0), (1032, 0), (1032, 1)])
 def test_ordinary_tensors_of_any_alignment(card, dtype, columns, offset):
@@ -107,9 +166,9 @@ def test_a_norm_folded_into_the_matmuls_on_both_sides(card, dtype, tokens):
 
 
 @pytest.mark.each_sm
-@pytest.mark.parametrize("tokens", [1, 2])
-def test_the_last_block_normalizes_the_result_and_resets_its_counter(card, tokens):
-    (weight, floats), x = random_weight("q8_0", 603, 512), torch.randn(tokens, 512)
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (2, torch.float32), (2, torch.bfloat16)], ids=str)
+def test_the_last_block_normalizes_the_result_and_resets_its_counter(card, tokens, dtype):
+    (weight, floats), x = random_weight("q8_0", 603, 512), torch.randn(tokens, 512).to(dtype)
     residual, gains = torch.randn(tokens, 603), torch.randn(2, 603)
 
     def run(x, residual, gains, weight):

@@ -133,7 +133,8 @@ def test_no_other_kernel_of_a_plan_spills(sm):
 def test_no_joined_gemv_spills_or_loads_a_packed_tile_late(sm, layout):
     chosen = joined_gemvs(sm, (layout,))
     assert_clean(sm, chosen)
-    for kernel in chosen[::2] if layout in INTEGER_FORMATS else ():  # These are for one token.
+    for_one_token = [each for each in chosen if each.expression.endswith("false, false>")]
+    for kernel in for_one_token if layout in INTEGER_FORMATS else ():
         assert hazards.late_weight_loads(disassemble(sm, kernel)) == [], kernel
 
 
@@ -190,7 +191,7 @@ def test_the_planner_knows_the_registers_and_occupancy(sm, layout):
         ]
         # A kernel that stays well under its budget of registers may have room for more blocks than were counted on.
         assert blocks == [1, 1] if gemm.family.is_persistent else 1 <= blocks[0] <= blocks[1], gemm
-    for entry in kernels(sm, layout, "gemv_single_token_kernel"):
+    for entry in kernels(sm, layout, "gemv_single_token_kernel") + kernels(sm, layout, "persistent_gemv_kernel"):
         product = MatmulProblem(layout, 1, 4096, 4096, {"f16": F16, "bf16": BF16, "f32": F32}[entry.input])
         assert resources(sm, entry.kernel).registers <= gemv_plan(target_of(sm), product).registers
 
@@ -225,10 +226,12 @@ def test_no_kernel_of_a_decode_step_touches_memory_before_it_waits():
     without_pdl = "rope_append_kernel", "large_head_attention_kernel", "merge_states_kernel"
     for kernel in (each for each in chosen if each.name not in without_pdl):
         instructions = disassemble(90, kernel)
-        assert hazards.accesses_before_the_previous_kernel_ends(instructions) == [], kernel
-        # Only weights may come through the read-only cache, since the previous kernel writes all else.
-        read_only = [each.opcode for each in instructions if each.name == "LDG" and ".CONSTANT" in each.opcode]
-        assert all(".NA" in opcode for opcode in read_only), kernel
+        # Weights come through the read-only cache, and so does what attention loads early: where its keys are, and its
+        # RoPE angles. The previous kernel may write all else.
+        read_only = [each for each in instructions if each.name == "LDG" and ".CONSTANT" in each.opcode]
+        early = [each for each in read_only if ".NA" not in each.opcode]
+        assert set(hazards.accesses_before_the_previous_kernel_ends(instructions)) <= set(early), kernel
+        assert bool(early) == (kernel.name == "paged_attention_kernel"), kernel
 
 
 def test_each_check_finds_a_fault_that_is_planted_in_real_code():
@@ -237,7 +240,8 @@ def test_each_check_finds_a_fault_that_is_planted_in_real_code():
         index = next(index for index, instruction in enumerate(instructions) if is_wanted(instruction))
         return [*instructions[:index], change(instructions[index]), *instructions[index + 1 :]]
 
-    gemv, gemm = (kernels(90, "q4_k", f"{name}_kernel")[1].kernel for name in ("gemv_single_token", "wgmma"))
+    gemv = kernels(90, "q4_k", "gemv_single_token_kernel")[0].kernel
+    gemm = kernels(90, "q4_k", "wgmma_kernel")[1].kernel
     impatient = planted(gemv, lambda one: one.opcode.startswith("LDG.E.NA.U16"), lambda one: replace(one, awaits=63))
     assert hazards.late_weight_loads(impatient)
     unawaited = planted(gemm, lambda one: "DEPBAR" in one.opcode, lambda _: Instruction("NOP"))

@@ -103,7 +103,7 @@ class Stages:
             "--clock-control",
             "none",
             "--kernel-name",
-            "regex:gemv_single_token|wgmma|attention|merge_states",
+            "regex:gemv|wgmma|attention|merge_states",
             "--launch-count",
             12,
         ]

@@ -221,7 +221,7 @@ def native_calls():
         for format, columns in (("q4_0", 64), ("iq2_xs", 256)):
             Feedback(torch.eye(columns) + 1).quantize(torch.randn(3, columns), format)
         _native.gemm_tile_configs("sm80", "q4_0", "f16", False)
-        _native.gemv_shape("q4_0", "f16", 1, 20, 64, 80, 108)
+        _native.gemv_shape("q4_0", "f16", 1, 20, 64, 80, 108, 163 << 10)
         _native.dequant_instructions("q4_0")
         _native.formats(), _native.describe_format("iq2_xs"), _native.isas(), _native.isa_name()
     return {name: list(found.values()) for name, found in calls.items()}

@@ -45,6 +45,13 @@ def expression_of(launch):
     return re.search(r"\w+_kernel<.*?>(?=\()", launch.kernel)[0].replace("<void>", "<>")
 
 
+def gemv_of(sm, dtype, tokens):
+    """The name of the GEMV that `linear` gives a quantized weight."""
+    if sm >= 80 and dtype != torch.float32:
+        return "persistent_gemv"
+    return "gemv_single_token" if tokens == 1 else "gemv_multi_token"
+
+
 def on_sms(count):
     """A context in which the planner and the persistent kernels take the GPU to have only that many SMs."""
     return mock.patch.object(cuda, "target_of", lambda sm, own_count: target_of(sm, count or own_count))

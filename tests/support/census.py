@@ -17,7 +17,7 @@ from gllm_ext._formats.info import GROUPED_FORMATS, LAYOUTS, format_info
 from gllm_ext._formats.layouts import value_layout
 from support import recurrent, step_operators
 from support.blocks import FLOAT_FORMATS, FORMATS
-from support.cards import EmulatedCard
+from support.cards import EmulatedCard, gemv_of
 from support.counts import SECTOR_BYTES, zeros_fit_f16
 from support.gemms import NARROW_INPUTS, distinct, gemms, narrow_and_sparse_gemms
 from support.operators import BF16, CASES, F16, F32
@@ -94,8 +94,8 @@ def _product(kernel, name, format, dtype, tokens, rows, columns, choose, precisi
     return Case(kernel, name, run, rows * columns, least, weight_bytes)
 
 
-def gemv(format, dtype, tokens=1):
-    kernel = "gemv_single_token" if tokens == 1 else "gemv_multi_token"
+def gemv(sm, format, dtype, tokens=1):
+    kernel = gemv_of(sm, dtype, tokens)
     kernel = "lut_gemv" if format in TABLE_FORMATS else "dense_gemv" if format in FLOAT_FORMATS else kernel
     name = f"`{format}`, {TYPE_NAMES[dtype]}, {tokens}"
     choose = partial(mock.patch.dict, os.environ, GLLM_CUDA_UNIT="gemv")
@@ -282,7 +282,9 @@ def all_cases(sm, formats=ALL_FORMATS):
     products = [(F16, 1), (BF16, 1), (F32, 1), (BF16, 8)]
     quantized = [format for format in formats if format not in (*FLOAT_FORMATS, *TABLE_FORMATS)] or ["q4_0"]
     return {
-        "GEMV, for each weight (format, type of x, tokens)": [gemv(format, *x) for format in weights for x in products],
+        "GEMV, for each weight (format, type of x, tokens)": [
+            gemv(sm, format, *x) for format in weights for x in products
+        ],
         "GEMMs, for each weight (format, input, tile)": wide,
         "Narrow and 2:4 GEMMs, for each weight": narrow,
         "Passes around a GEMM, for each element": list(_passes(target)),

@@ -50,7 +50,7 @@ def step_kernels(sm):
 def joined_gemvs(sm, layouts, has_tail=False):
     """For one token and for several, in each type that models of this GPU give them."""
     traits = [PlanTraits([(layouts, has_tail)], name, name, 64, False) for name in ("f32", "bf16")[: 1 + (sm >= 80)]]
-    return [kernel for each in traits for kernel in plan_kernels(cuda.native(), sm, each) if "joined" in kernel.name]
+    return [kernel for each in traits for kernel in plan_kernels(cuda.native(), sm, each) if "gemv" in kernel.name]
 
 
 def code_of(sm, kernel):

@@ -26,12 +26,20 @@ std::vector<cuda::TileConfig> gemm_tile_configs(Name family, Name format, Name i
 }
 
 // Returns a block's rows, threads, registers and bytes of smem.
-py::tuple gemv_shape(Name format, Name type, int64_t tokens, int64_t rows, int64_t columns, int sm, int sm_count) {
+py::tuple gemv_shape(Name format, Name type, int64_t tokens, int64_t rows, int64_t columns, int sm, int sm_count,
+                     int max_smem_bytes) {
+  constexpr int kLeastSmemBytes = 99 << 10;  // Every GPU from SM80 has this much.
   if (tokens < 1 || tokens > cuda::kMaxGemvTokens || rows < 1) throw py::value_error("no GEMV has that size");
+  if (sm_count < 1 || (sm >= 80 && max_smem_bytes < kLeastSmemBytes)) throw py::value_error("no GPU has that size");
   Linear call{};
   call.weight = describe_matrix(format, rows, columns);
   call.tokens = tokens;
   call.type = find_type(type);
+  if (cuda::has_persistent_gemv(call.weight.format, call.type, sm)) {
+    const cuda::GemvShape shape = cuda::persistent_gemv_shape(static_cast<int>(tokens), sm_count, max_smem_bytes,
+                                                              [&](int of_block) { return ceil_div(rows, of_block); });
+    return py::make_tuple(shape.rows, shape.warps * cuda::kLanes, cuda::kPersistentGemvRegisters, shape.smem_bytes);
+  }
   const cuda::GemvShape shape = cuda::gemv_shape(call, sm_count);
   const int registers = cuda::gemv_registers(cuda::gemv_warps_per_sm(call.weight.format, call.type, tokens), sm < 75);
   return py::make_tuple(shape.rows, shape.warps * cuda::kLanes, registers, shape.smem_bytes);

@@ -23,8 +23,20 @@ class WarpHead {
 
   __device__ void load(const void* array, DType type, int64_t start) const {
     __syncwarp();
-#pragma unroll 4
-    for (int i = lane_; i < head_dim_; i += kLanes) values_[i] = load_float(array, type, start + i);
+    with_type(type, [&]<DType Type>() {
+      constexpr int kInFlight = 4;  // A loop that stored each element in turn would wait for each in turn.
+#pragma unroll 1
+      for (int first = lane_; first < head_dim_; first += kInFlight * kLanes) {
+        float loaded[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i)
+          loaded[i] = load_float(array, Type, start + min(first + i * kLanes, head_dim_ - 1));
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (first + i * kLanes < head_dim_) values_[first + i * kLanes] = loaded[i];
+        }
+      }
+    });
     __syncwarp();
   }
 

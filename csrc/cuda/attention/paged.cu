@@ -9,47 +9,66 @@
 #include "cuda/attention/append.cuh"
 #include "cuda/attention/mma_warp.cuh"
 #include "cuda/common/last_block.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
 
 namespace gllm::cuda {
 
 using namespace decode;
 
-// A warp merges up to 32 states of one row. A lane weighs one state, and then adds up four columns of all.
-template <int Pitch>
-__device__ inline void merge_splits(const float* states, int count, const Attention& call, int head,
-                                    int64_t out_start) {
+// A warp merges up to 32 states of one row. A lane weighs one state, and then adds up four columns of all. The merged
+// state goes to `state`, or if that is null, the result goes to the call's `out`.
+template <int Pitch, int InFlight>
+__device__ inline void merge(const float* states, int count, const Attention& call, float* state, int head,
+                             int64_t out_start) {
   const int lane = threadIdx.x % kLanes;
   const float2 own = lane < count ? *reinterpret_cast<const float2*>(states + lane * Pitch) : float2{kMasked, 0};
-  OnlineSoftmax merged = {max_over_lanes<kLanes>(own.x)};
-  const float weight = merged.prob_of(own.x);
-  merged.row_sum = ptx::sum_over_lanes<kLanes>(weight * own.y);
-  merged.add_sink(sink_of(call, head));
   const int value_dim = call.value_size();
 #pragma unroll 1
   for (int base = 0; base < value_dim; base += 4 * kLanes) {
     const int column = base + 4 * lane;
-    float sums[4] = {};
-#pragma unroll 8
-    for (int split = 0; split < count; ++split) {
-      float terms[4];
-      load_floats<DType::f32>(states + split * Pitch + kStateHeader, min(column, Pitch - kStateHeader - 4), terms);
-      const float factor = ptx::value_of_lane(weight, split);
+    float terms[InFlight][4], sums[4] = {};
+    const auto load_terms = [&](int first) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(factor, terms[i], sums[i]);
-    }
+      for (int i = 0; i < InFlight; ++i) {
+        const float* values = states + min(first + i, count - 1) * Pitch + kStateHeader;
+        load_floats<DType::f32>(values, min(column, (value_dim - 1) / 4 * 4), terms[i]);
+      }
+    };
+    load_terms(0);
+    OnlineSoftmax merged = {max_over_lanes<kLanes>(own.x)};
+    const float weight = merged.prob_of(own.x);
+    merged.row_sum = ptx::sum_over_lanes<kLanes>(weight * own.y);
+#pragma unroll 1
+    for (int first = 0; first < count; first += InFlight) {
+      if (first > 0) load_terms(first);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (column + i < value_dim) {
-        store_float(call.out.data, call.out.type, out_start + column + i, sums[i] * merged.normalizer());
+      for (int i = 0; i < InFlight; ++i) {
+        const float factor = ptx::value_of_lane(weight, first + i);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[j] = first + i < count ? fmaf(factor, terms[i][j], sums[j]) : sums[j];
       }
     }
+    if (column >= value_dim) continue;
+    if (state != nullptr) {
+      if (column == 0) write_softmax(state, merged);
+      store_floats(state + kStateHeader, DType::f32, column, sums);
+      continue;
+    }
+    merged.add_sink(sink_of(call, head));
+    with_type(call.out.type, [&]<DType Type>() {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (column + i < value_dim)
+          store_float(call.out.data, Type, out_start + column + i, sums[i] * merged.normalizer());
+      }
+    });
   }
 }
 
 // `Dim` is what mma_dim_of says, and `MaxDim` what max_dim_of says.
 template <DType Type, int Dim, int MaxDim>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim == 128) ? 3 : 2)
     paged_attention_kernel(const __grid_constant__ PagedAttention paged, const SplitKv split_kv,
                            const SplitKvWorkspace workspace) {
   constexpr int kRows = paged_rows_of(MaxDim), kStatePitch = state_floats(MaxDim);
@@ -59,10 +78,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   const uint32_t split = blockIdx.x % split_kv.splits, item = blockIdx.x / split_kv.splits;
   const uint32_t num_kv_heads = call.num_kv_heads, kv_head = item / split_kv.row_blocks % num_kv_heads;
   const uint32_t warp = ptx::warp_index(), lane = threadIdx.x % kLanes;
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-  const Segment segment = paged.segments[item / split_kv.row_blocks / num_kv_heads];
-  const LayerAddresses layer = *paged.layer;
+#ifdef X_TRACE
+  uint32_t stamps[10];
+  int stamp = 0;
+#define STAMP(i) asm volatile("mov.u32 %0, %%clock;" : "=r"(stamps[i])::"memory")
+#define REPORT(n)                                                                                             \
+  if (threadIdx.x == 96 && item == 0)                                                                         \
+  printf("T split %d: pre %d wait %d q %d attend %d merge %d last %d end %d\n", split, stamps[1] - stamps[0], \
+         stamps[2] - stamps[1], stamps[3] - stamps[2], stamps[4] - stamps[3], stamps[5] - stamps[4],          \
+         n > 5 ? stamps[6] - stamps[5] : 0, n > 6 ? stamps[7] - stamps[6] : 0)
+#else
+#define STAMP(i)
+#define REPORT(n)
+#endif
+  STAMP(0);
+  // The segments, the addresses, the page table and the RoPE tables were all written before the step's first kernel.
+  Segment segment = ptx::load_early(paged.segments + item / split_kv.row_blocks / num_kv_heads);
+  LayerAddresses layer = ptx::load_early(paged.layer);
 
   const int first_row = item % split_kv.row_blocks * kRows;
   const int rows = min(kRows, segment.tokens * split_kv.gqa_group_size - first_row);
@@ -79,11 +111,45 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Sequence sequence(segment.length, segment.tokens, call.window);
   const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
   const int first_key = seen.begin / kLanes * kLanes, all_keys = max(seen.end - first_key, 1);
-  const int split_keys = (all_keys + split_kv.splits * kThreads - 1) / (split_kv.splits * kThreads) * kThreads;
+#ifndef X_MINKEYS
+#define X_MINKEYS 128
+#endif
+  const int even_keys = (all_keys + split_kv.splits * kThreads - 1) / (split_kv.splits * kThreads) * kThreads;
+  const int split_keys = all_keys <= X_MINKEYS ? X_MINKEYS : even_keys;
   const uint32_t splits = (all_keys + split_keys - 1) / split_keys;
   if (split >= splits) return;
 
   const bool appends = paged.new_keys.data != nullptr;
+  const int32_t* pages = layer.table + segment.sequence * layer.table_stride;
+  const uint8_t *key_rows = rows_of_head(layer, call, false, kv_head),
+                *value_rows = rows_of_head(layer, call, true, kv_head);
+  const int begin = first_key + split * split_keys, end = min(begin + split_keys, seen.end);
+  const auto prefetch = [&](int first) {
+    if (first + lane >= end) return;
+    const int bytes = row_size(Type, head_dim) * (Type == kQ8_0 ? 1 : bytes_of(Type));
+    const int64_t page = ptx::load_early(pages + first / kPageTokens);
+    const int64_t start = (page * kPageTokens + first % kPageTokens + lane) * bytes;
+#pragma unroll 1
+    for (int byte = 0; byte < bytes; byte += 128) {
+      ptx::prefetch_to_l2(key_rows + start + byte);
+      ptx::prefetch_to_l2(value_rows + start + byte);
+    }
+  };
+#ifndef X_NOPREFETCH
+  prefetch(begin + warp * kLanes);
+#endif
+  if (appends) {  // From here on, the token's row of the RoPE tables is in smem, where states will go later.
+    float* angles = smem.states[1][0];
+    const int pairs = layer.rotary_dim / 2;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < pairs; i += kThreads) {
+      const int64_t entry = segment.rope_row * layer.rotary_dim + i;
+      const float cos = ptx::load_early(layer.cos + entry), sin = ptx::load_early(layer.sin + entry);
+      angles[i] = cos, angles[pairs + i] = sin;
+    }
+    layer.cos = angles, layer.sin = angles + pairs;
+    segment.rope_row = 0;
+  }
 #pragma unroll 1
   for (int row = warp; row < kRows; row += kWarps) {
 #pragma unroll 1
@@ -91,7 +157,17 @@ __global__ void __launch_bounds__(kThreads, 2)
       smem.queries[row][column] = 0;
     }
     if (lane == 0) smem.rows[row] = {row < rows ? sequence.seen_by(query_of(row)) : KeyRange{}};
-    if (row >= rows) continue;
+  }
+  __syncthreads();
+  STAMP(1);
+  ptx::pdl_wait();
+#ifndef X_LATE
+  ptx::pdl_launch_dependents();
+#endif
+  STAMP(2);
+
+#pragma unroll 1
+  for (int row = warp; row < rows; row += kWarps) {
     const WarpHead query(smem.queries[row], head_dim);
     query.load(call.q.data, call.q.type, start_of(call.q, row));
     if (appends) query.normalize_and_rotate(paged.q_norm, layer, segment.rope_row);
@@ -101,43 +177,43 @@ __global__ void __launch_bounds__(kThreads, 2)
     WarpHead(smem.states[0][warp], head_dim).append(paged, layer, segment, 0, warp == kWarps - 1, kv_head);
   }
   __syncthreads();
+  STAMP(3);
 
-  const int32_t* pages = layer.table + segment.sequence * layer.table_stride;
-  const uint8_t *key_rows = rows_of_head(layer, call, false, kv_head),
-                *value_rows = rows_of_head(layer, call, true, kv_head);
-  const int begin = first_key + split * split_keys, end = min(begin + split_keys, seen.end);
   std::conditional_t<Dim == 0, Warp<PageRows<Type>, kRows, MaxDim>, MmaWarp<Type, Dim>> worker(call, smem,
                                                                                                split_kv.value_lanes);
 #pragma unroll 1
   for (int key = begin + warp * kLanes; key < end; key += kThreads) {
+#ifndef X_NOPREFETCH
+    prefetch(key + kThreads);
+#endif
     const int offset = slot_of(pages, key) - key;
     worker.attend({key_rows, offset, head_dim, seen.begin, end - 1},
                   {value_rows, offset, head_dim, seen.begin, end - 1}, key);
   }
   worker.write_states();
   __syncthreads();
+  STAMP(4);
 
   const auto states_of = [&](int row) {
     return workspace.states + int64_t{item * kRows + row} * split_kv.splits * kStatePitch;
   };
 #pragma unroll 1
   for (int row = warp; row < rows; row += kWarps) {
-    MergedState merged(smem.states[row][0], kWarps, kStatePitch);
-    if (splits == 1) merged.add_sink(sink_of(call, head_of(row)));
-#pragma unroll 1
-    for (int column = lane; column < call.value_size(); column += kLanes) {
-      if (splits == 1) {
-        merged.write_result(call.out, start_of(call.out, row), column);
-      } else {
-        merged.write_state(states_of(row) + split * kStatePitch, column);
-      }
-    }
+    float* state = splits == 1 ? nullptr : states_of(row) + split * kStatePitch;
+    merge<kStatePitch, kWarps>(smem.states[row][0], kWarps, call, state, head_of(row), start_of(call.out, row));
+  }
+  STAMP(5);
+  if (splits == 1) {
+    REPORT(5);
   }
   if (splits == 1 || !is_last_block(workspace.counters + item, splits)) return;
+  STAMP(6);
 #pragma unroll 1
   for (int row = warp; row < rows; row += kWarps) {
-    merge_splits<kStatePitch>(states_of(row), splits, call, head_of(row), start_of(call.out, row));
+    merge<kStatePitch, 16>(states_of(row), splits, call, nullptr, head_of(row), start_of(call.out, row));
   }
+  STAMP(7);
+  REPORT(7);
 }
 
 }  // namespace gllm::cuda

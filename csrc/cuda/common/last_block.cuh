@@ -11,9 +11,12 @@ __device__ inline bool is_last_block(uint32_t* counter, uint32_t blocks) {
   __syncthreads();
   bool is_last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
-    is_last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
+    is_last = before == blocks - 1;
   }
   return __syncthreads_or(is_last) != 0;
 }

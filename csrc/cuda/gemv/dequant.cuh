@@ -11,8 +11,8 @@
 namespace gllm::cuda {
 namespace detail {
 
-template <Codebook Book>
-alignas(8) __device__ const GridPairs<DType::f16, Book> kGridFours{};
+template <DType Type, Codebook Book>
+alignas(8) __device__ const GridPairs<Type, Book> kGridFours{};
 
 // This is one instruction, outside the logic unit that dequantizing keeps busy. ptxas would make two shifts of a stride
 // that it knew for a power of two, and it cannot know that blockDim.z is 1.
@@ -35,7 +35,7 @@ __device__ inline uint2 gather_signs(const PackedTile<Id>& tile, uint32_t t) {
 
 // The result is in FragmentOrder::fours, so that one lookup brings four weights. `signs` is what gather_signs gave for
 // this k-step.
-template <int Half, int Step, FormatId Id>
+template <DType Type, int Half, int Step, FormatId Id>
 __device__ inline uint2 grid_four(const PackedTile<Id>& tile, uint32_t t, uint2 signs) {
   constexpr int kBits = kEncoding<Id>[Field::code].bits;
   constexpr int kCodes = kLayout<Id>.count(Field::code) * 2 * kVecElems / kPackedTileColumns;  // per k-step
@@ -44,7 +44,8 @@ __device__ inline uint2 grid_four(const PackedTile<Id>& tile, uint32_t t, uint2 
   const uint32_t codes = tile.template quad_bits<kFirst, 32>(), skipped = t / kLanesPerCode * kBits;
   uint32_t code = codes >> skipped;
   if constexpr (kCodes * kBits > 32) code = __funnelshift_r(codes, tile.template quad_bits<kFirst + 32, 32>(), skipped);
-  const auto* column = reinterpret_cast<const uint2*>(kGridFours<kEncoding<Id>.codebook>.pairs) + t % kLanesPerCode;
+  const auto* column =
+      reinterpret_cast<const uint2*>(kGridFours<Type, kEncoding<Id>.codebook>.pairs) + t % kLanesPerCode;
   const uint2 entry = __ldg(entry_at<kLanesPerCode * sizeof(uint2)>(column, code & ((1 << kBits) - 1)));
 
   if constexpr (kEncoding<Id>.code == Code::signed_grid) {
@@ -53,11 +54,11 @@ __device__ inline uint2 grid_four(const PackedTile<Id>& tile, uint32_t t, uint2 
             ptx::mask_and_flip<twice(0x8000)>(signs.y << kShift, entry.y)};
   } else {
     constexpr int kCount = kLayout<Id>.count(Field::sign);
-    constexpr uint32_t kOne = twice(bits_of<DType::f16>(1)), kMinusOne = twice(bits_of<DType::f16>(-1));
+    constexpr uint32_t kOne = twice(bits_of<Type>(1)), kMinusOne = twice(bits_of<Type>(-1));
     const uint32_t all = tile.template quad_bits<kLayout<Id>.quad_position(Field::sign, Half, 0), kCount>();
     const uint32_t own = kCount * kVecElems == kPackedTileColumns ? all >> t / 2 : all;
     const uint32_t shift = (own & 1U << Step * 2 * kVecElems * kCount / kPackedTileColumns) != 0 ? kOne : kMinusOne;
-    return {ptx::subtract_pairs<DType::f16>(entry.x, shift), ptx::subtract_pairs<DType::f16>(entry.y, shift)};
+    return {ptx::subtract_pairs<Type>(entry.x, shift), ptx::subtract_pairs<Type>(entry.y, shift)};
   }
 }
 
@@ -92,8 +93,15 @@ inline constexpr int kIq4Bias = kPower<DType::f16> + 128;
 
 // `MayBias` lets the values keep a bias, which costs each token two more MMAs and four to ten of the 24 bits of its
 // accumulators.
-template <FormatId Id, bool MayBias>
+template <FormatId Id, bool MayBias, DType Type = DType::f16>
 struct GemvValues {
+  // A value stands for kUnit * (itself + kOrigin).
+  static constexpr float kUnit = Type == DType::f16 || kEncoding<Id>.is_fp8() ? kValueUnit<Id> : 1;
+#ifdef X_EXACT
+  static constexpr int kOrigin = 0;
+#else
+  static constexpr int kOrigin = kEncoding<Id>[Field::code].bits < 8 ? kValueOrigin<Id, Type> : 0;
+#endif
   static constexpr int kBias = MayBias && kEncoding<Id>.codebook == Codebook::iq4 ? detail::kIq4Bias : 0;
   static constexpr FragmentOrder kOrder = kEncoding<Id>.is_grid() ? FragmentOrder::fours
                                           : kBias != 0            ? FragmentOrder::even_odd
@@ -110,7 +118,7 @@ struct GemvValues {
         if constexpr (kEncoding<Id>.code == Code::signed_grid && SubBlock % 2 == 0)
           signs = gather_signs<SubBlock>(tile, t);
         static_for<4>([&]<int I>() {
-          const uint2 four = grid_four<I / 2, 2 * SubBlock + I % 2>(tile, t, signs);
+          const uint2 four = grid_four<Type, I / 2, 2 * SubBlock + I % 2>(tile, t, signs);
           values.pairs[I / 2][I % 2 * 2] = four.x;
           values.pairs[I / 2][I % 2 * 2 + 1] = four.y;
         });
@@ -119,6 +127,8 @@ struct GemvValues {
           constexpr int kPosition = kPairPosition<Id, Field::code, Half, SubBlock * kSubBlockVecs>;
           dequantize_biased_iq4(tile.template lane_word<kPosition>(), values.pairs[Half]);
         });
+      } else if constexpr (Type == DType::bf16) {
+        values = in_bf16<SubBlock>(tile, t);
       } else {
         values = dequantize_sub_block<SubBlock>(tile, t);
         if constexpr (kEncoding<Id>.code == Code::e5m2) {  // It is so cheap that nvcc would repeat it for each token.
@@ -128,6 +138,28 @@ struct GemvValues {
       }
       visit(SubBlock, values);
     });
+  }
+
+ private:
+  template <int SubBlock>
+  __device__ static SubBlockValues in_bf16(const PackedTile<Id>& tile, uint32_t t) {
+    // These bytes are dequantized only to f16, but their values fit a bf16 too.
+    constexpr bool kIsByWayOfF16 = kEncoding<Id>[Field::code].bits == 8 &&
+                                   kEncoding<Id>.code != Code::twos_complement && kEncoding<Id>.code != Code::trits;
+    SubBlockValues values = dequantize_sub_block<SubBlock, (kIsByWayOfF16 ? DType::f16 : Type)>(tile, t);
+#pragma unroll
+    for (int i = 0; i < 2 * kSubBlockVecs; ++i) {
+      uint32_t& pair = values.pairs[i % 2][i / 2];
+      if constexpr (kIsByWayOfF16) {
+        const float2 wide = ptx::unpack_f16(pair);
+        pair = ptx::pack<Type>(wide.x, wide.y);
+      } else if constexpr (kEncoding<Id>.codebook == Codebook::fp4) {  // Their products with x would underflow.
+        pair = ptx::multiply_pairs<Type>(pair, twice(std::bit_cast<uint32_t>(kValueUnit<Id, Type>) >> 16));
+      } else if constexpr (kValueOrigin<Id, Type> != kOrigin) {
+        pair = detail::remove_bias<Type, 0, 0>(pair);
+      }
+    }
+    return values;
   }
 };
 

@@ -1,5 +1,8 @@
 // This launches the GEMVs of packed, dense and LUT weights, and the joined ones.
 #include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <span>
 
 #include "cuda/gemv/joined.h"
 #include "cuda/runtime/instances.h"
@@ -7,9 +10,85 @@
 #include "cuda/runtime/launch.h"
 
 namespace gllm::cuda {
+namespace {
+
+int knob(const char* name, int fallback) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : fallback;
+}
+
+int halves_of(const JoinedGemv& call) { return call.gate != Activation::none ? 2 : 1; }
+
+// Gives each block so many rows of one matrix, or of both of a gate, and returns the blocks of one slot.
+int64_t assign_blocks(JoinedGemv& call, int rows) {
+  call.block_row_tiles = rows / kTileRows;
+  call.blocks_per_slot = 0;
+  for (JoinedMatrix& matrix : std::span(call.matrices, call.count)) {
+    matrix.first_block = halves_of(call) == 2 ? 0 : call.blocks_per_slot;
+    call.blocks_per_slot = matrix.first_block + ceil_div(matrix.weight.rows, rows);
+  }
+  return call.blocks_per_slot;
+}
+
+// As in gemv_shape, all blocks should be resident at once. If they cannot be, many warps make the last wave short.
+Stream::Shape row_tile_shape(JoinedGemv& call, const JoinedVariant& variant, int64_t slots, const Gpu& gpu) {
+  int64_t k_tiles = 1;
+  for (const JoinedMatrix& matrix : std::span(call.matrices, call.count)) {
+    k_tiles = std::max(k_tiles, ceil_div(matrix.weight.columns, kPackedTileColumns));
+  }
+  const int halves = halves_of(call);
+  const int64_t blocks = slots * assign_blocks(call, kTileRows), limit = kMaxGemvWarps / halves;
+  const int64_t fitting = int64_t{gpu.sm_count()} * variant.warps_per_sm() / (blocks * halves);
+  const int64_t most = fitting < 2 ? limit : std::min(fitting, limit);
+  const auto warps = static_cast<int>(ceil_div(k_tiles, ceil_div(k_tiles, most)));
+  return {.blocks = blocks,
+          .threads = warps * kLanes,
+          .smem_bytes = halves * static_cast<int>(call.tokens) * warps * kTileRows * 16,
+          .block_y = halves};
+}
+
+Stream::Shape persistent_shape(JoinedGemv& call, int64_t slots, const Gpu& gpu) {
+  const auto blocks_for = [&](int rows) { return slots * assign_blocks(call, rows); };
+  const auto [rows, warps, smem_bytes] =
+      persistent_gemv_shape(static_cast<int>(call.tokens), gpu.sm_count() * knob("X_BLOCKS", 1), gpu.max_smem_bytes(),
+                            blocks_for, knob("X_WARPS", 16));
+  const int64_t blocks = blocks_for(rows);
+  call.inverse_tokens = ceil_div(1 << 16, call.tokens);
+  call.x_ahead = knob("X_AHEAD", 1);
+  call.x_loop = knob("X_LOOP", 0);
+  {
+    static std::map<const uint8_t*, PackedMatrix> next;
+    static const uint8_t* last = nullptr;
+    const PackedMatrix& own = call.matrices[0].weight;
+    next[last] = own;
+    last = own.data;
+    if (const auto found = next.find(last); found != next.end()) {
+      const int64_t wanted = int64_t{call.count == 3 ? knob("X_NEXT_QKV", 0) : knob("X_NEXT", 0)} << 20;
+      const int64_t bytes =
+          std::min(wanted, packed_bytes(found->second.format, found->second.rows, found->second.columns));
+      call.x_next = found->second.data;
+      call.x_next_bytes = bytes / (slots * call.blocks_per_slot * warps) / 2048 * 2048;
+    }
+  }
+  return {.blocks = blocks,
+          .threads = warps / halves_of(call) * kLanes,
+          .smem_bytes = std::max(knob("X_SMEM", 0) << 10, smem_bytes),
+          .block_y = halves_of(call)};
+}
+
+}  // namespace
 
 void gemv(const Linear& call, const Routing& routing, const Stream& stream) {
   const FormatId format = call.weight.format;
+  if (routing.expert_ids == nullptr && has_persistent_gemv(format, call.type, stream.sm()) && !knob("X_OLD", 0)) {
+    JoinedGemv alone;
+    alone.matrices[alone.count++] = {
+        .weight = call.weight, .x = call.x, .bias = call.bias, .y = call.y, .bias_type = call.bias_type};
+    alone.tokens = call.tokens;
+    alone.type = alone.y_type = call.type;
+    alone.activation = call.activation;
+    return joined_gemv(alone, 1, knob("X_PDL", 0), stream);
+  }
   const int64_t token_blocks = routing.token_blocks(call.tokens);
   Linear block_call = call;
   block_call.tokens /= token_blocks;
@@ -38,31 +117,15 @@ JoinedFormats joined_formats(const FormatId* first, int64_t count) {
 }
 
 void joined_gemv(JoinedGemv call, int64_t slots, bool use_pdl, const Stream& stream) {
-  const int halves = call.gate != Activation::none ? 2 : 1;
   FormatId formats[kMaxJoined] = {};
-  int64_t k_tiles = 1;
-  call.blocks_per_slot = 0;
-  for (uint32_t index = 0; index < call.count; ++index) {
-    JoinedMatrix& matrix = call.matrices[index];
-    formats[index] = matrix.weight.format;
-    k_tiles = std::max(k_tiles, ceil_div(matrix.weight.columns, kPackedTileColumns));
-    matrix.first_block = halves == 2 ? 0 : call.blocks_per_slot;
-    call.blocks_per_slot = matrix.first_block + ceil_div(matrix.weight.rows, kTileRows);
-  }
+  for (uint32_t index = 0; index < call.count; ++index) formats[index] = call.matrices[index].weight.format;
   const JoinedVariant variant = {joined_formats(formats, call.count), call.type, call.tokens > 1,
                                  call.tail.out != nullptr};
-
-  // As in gemv_shape, all blocks should be resident at once. If they cannot be, many warps make the last wave short.
-  const int64_t blocks = slots * call.blocks_per_slot, limit = kMaxGemvWarps / halves;
-  const int64_t fitting = int64_t{stream.sm_count()} * variant.warps_per_sm() / (blocks * halves);
-  const int64_t most = fitting < 2 ? limit : std::min(fitting, limit);
-  const auto warps = static_cast<int>(ceil_div(k_tiles, ceil_div(k_tiles, most)));
-  const Stream::Shape shape = {.blocks = blocks,
-                               .threads = warps * kLanes,
-                               .smem_bytes = halves * static_cast<int>(call.tokens) * warps * kTileRows * 16,
-                               .use_pdl = use_pdl,
-                               .block_y = halves};
-  stream.launch(instances::joined_gemv(variant), shape, call);
+  const int sm = knob("X_OLD", 0) ? 75 : stream.sm();
+  Stream::Shape shape =
+      variant.is_persistent(sm) ? persistent_shape(call, slots, stream) : row_tile_shape(call, variant, slots, stream);
+  shape.use_pdl = use_pdl;
+  stream.launch(instances::joined_gemv(variant, sm), shape, call);
 }
 
 }  // namespace gllm::cuda

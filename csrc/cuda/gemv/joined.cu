@@ -1,40 +1,11 @@
-// A block of the joined GEMV has one row tile of one matrix. With a gate it has the same tile of both, and threadIdx.y
-// says which a warp works on. joined.h has the contract.
-#include "cuda/common/epilogue.cuh"
-#include "cuda/common/last_block.cuh"
-#include "cuda/gemv/joined.h"
+// This joined GEMV takes what the persistent one does not: f32 activations, plain floats, and GPUs before SM80. A block
+// has one row tile. joined.h has the contract.
+#include "cuda/gemv/joined_epilogue.cuh"
 #include "cuda/gemv/main_loops.cuh"
-#include "cuda/ops/add_norm.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
 
 namespace gllm::cuda {
-
-struct JoinedCoord {
-  uint32_t slot = 0;
-  uint32_t index = 0;  // of the matrix
-  uint32_t row_tile;
-
-  __device__ explicit JoinedCoord(const JoinedGemv& call) {
-    // The read is volatile, so that the kernel computes its coordinates again, and need not hold them in registers.
-    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(row_tile));
-    if (call.expert_ids != nullptr) {
-      slot = row_tile / call.blocks_per_slot;
-      row_tile -= slot * call.blocks_per_slot;
-    }
-    if (call.gate != Activation::none) {
-      index = ptx::value_of_lane(threadIdx.y, 0);
-      return;
-    }
-#pragma unroll
-    for (uint32_t i = 1; i < kMaxJoined; ++i) index += i < call.count && row_tile >= call.matrices[i].first_block;
-    row_tile -= call.matrices[index].first_block;
-  }
-};
-
-__device__ inline uint32_t tiles_of(int64_t size, uint32_t tile) {
-  return (static_cast<uint32_t>(size) + tile - 1) / tile;
-}
 
 // Memory would idle while the previous kernel ends. All resident blocks together fetch a quarter of an H100's L2.
 template <FormatId Id>
@@ -117,77 +88,36 @@ __device__ inline void multiply(const JoinedGemv& call, const JoinedCoord& at, u
   if (!HasTokens && call.expert_ids != nullptr) {
     const auto expert = static_cast<uint32_t>(call.expert_ids[at.slot]);
     first_tile = min(expert, call.experts - 1) * tiles_of(weight.rows, kTileRows);
-    x += at.slot / call.slots_per_token * weight.columns * bytes_of(Type);
+    x += at.first_token * weight.columns * bytes_of(Type);
   }
   const auto own_sums = [&] { return own_partial_sums(threadIdx.y * tokens); };
   if constexpr (is_dense(Id)) {
     multiply_dense<kEncoding<Id>.dtype, Type, HasTokens ? kMaxGemvTokens : 1>(matrix, int64_t{first_tile} * kTileRows,
-                                                                              at.row_tile, x, tokens, own_sums());
+                                                                              at.row_block, x, tokens, own_sums());
   } else if (ptx::warp_index() >= k_tiles) {  // Another matrix has longer rows.
 #pragma unroll 1
     for (uint32_t i = 0; i < 2 * tokens; ++i) own_sums()[i / 2 * 2 * blockDim.x + i % 2 * kLanes] = 0;
   } else if constexpr (HasTokens) {
     multiply_tokens<Id>(
-        weight, k_tiles, at.row_tile, x, 0, tokens, [](auto body) { body.template operator()<Type>(); }, own_sums());
+        weight, k_tiles, at.row_block, x, 0, tokens, [](auto body) { body.template operator()<Type>(); }, own_sums());
   } else {
-    const float2 sums = multiply_single_token<Id, Type>(weight, k_tiles, first_tile + at.row_tile, x);
+    const float2 sums = multiply_single_token<Id, Type>(weight, k_tiles, first_tile + at.row_block, x);
     own_sums()[0] = sums.x;
     own_sums()[kLanes] = sums.y;
   }
 }
 
-// This comes before the main loop, so that its trip to L2 overlaps the weights' trip to memory.
-__device__ inline void find_normalizers(const JoinedGemv& call, uint32_t slot, uint32_t tokens, float* normalizers) {
-  const DeferredNorm& norm = call.deferred;
-  if (threadIdx.y != 0) return;
-  if (norm.squares == nullptr) {
-    if (threadIdx.x < tokens) normalizers[threadIdx.x] = 1;
-    return;
-  }
-  const uint32_t count = tiles_of(norm.columns, kTileRows), lane = threadIdx.x % kLanes;
-#pragma unroll 1
-  for (uint32_t token = ptx::warp_index(); token < tokens; token += blockDim.x / kLanes) {
-    const float* squares = norm.squares + int64_t{slot / call.slots_per_token + token} * count;
-    float sum = 0;
-#pragma unroll 8
-    for (uint32_t i = lane; i < count; i += kLanes) sum += squares[i];
-    sum = ptx::sum_over_lanes<kLanes>(sum);
-    if (lane == 0) normalizers[token] = rms_normalizer(sum, norm.columns, norm.eps);
-  }
-}
-
-// Half a warp has one token's rows. Whole warps go round the loop, since they shuffle.
+// Whole warps go round the loop, since they shuffle.
 template <DType Type>
 __device__ inline void finish_outputs(const JoinedGemv& call, uint32_t tokens, const float* normalizers) {
   const JoinedCoord at(call);
   if (threadIdx.y != 0) return;
-  const JoinedMatrix& matrix = call.matrices[at.index];
-  const FoldedNorm& folded = call.folded;
-  const uint32_t rows = matrix.weight.rows, row = at.row_tile * kTileRows + threadIdx.x % kTileRows;
 #pragma unroll 1
   for (uint32_t token = threadIdx.x / kTileRows; token / 2 * 2 < tokens; token += blockDim.x / kTileRows) {
-    const int64_t index = int64_t{at.slot + token} * rows + row;
-    const auto result_of = [&](uint32_t half) {
-      const JoinedMatrix& own = call.matrices[at.index + half];
-      const float sum = normalizers[token] * sum_of_warps(half * tokens + token, row % kTileRows);
-      return own.scale * (own.bias != nullptr ? sum + load_float(own.bias, own.bias_type, row) : sum);
-    };
-    float value = 0;
-    if (token < tokens && row < rows) {
-      value = result_of(0);
-      if (call.gate != Activation::none) value = activate(call.gate, value) * result_of(1);
-      if (call.accumulates) value += load_float(matrix.y, call.y_type, index);
-      if (folded.residual == nullptr) {
-        store_float(matrix.y, call.y_type, index, value);
-      } else {
-        const float weight = load_float(folded.weight.data, folded.weight.type, row) + folded.weight.offset;
-        folded.residual[index] = value += folded.residual[index];
-        store_float(folded.out, Type, index, value * weight);
-      }
-    }
-    if (folded.residual == nullptr) continue;
-    const float squares = ptx::sum_over_lanes<kTileRows>(value * value);
-    if (token < tokens && row % kTileRows == 0) folded.squares[token * gridDim.x + at.row_tile] = squares;
+    const JoinedOutput output(call, at, token, at.row_block, token < tokens);
+    output.finish<Type>(output.load_addends(), [&](uint32_t half) {
+      return normalizers[token] * sum_of_warps(half * tokens + token, threadIdx.x % kTileRows);
+    });
   }
 }
 
@@ -202,32 +132,20 @@ __global__ void __maxnreg__((registers_of({{First, Second, Third}, Type, HasToke
   __shared__ float normalizers[kMaxGemvTokens];
   const uint32_t tokens = HasTokens ? call.tokens : 1;
   const JoinedCoord at(call);
-  const auto with_format = [&](auto body) {
-    [[maybe_unused]] const FormatId format = call.matrices[at.index].weight.format;
-    if constexpr (First != Second) {
-      if (format == First) return body.template operator()<First>();
-    }
-    if constexpr (Second != Third) {
-      if (format == Second) return body.template operator()<Second>();
-    }
-    body.template operator()<Third>();
+  const auto with_own_format = [&](auto body) {
+    with_format<First, Second, Third>(call.matrices[at.index].weight.format, body);
   };
 
   if (call.expert_ids == nullptr) {
-    with_format([&]<FormatId Id>() { prefetch_row_tile<Id>(call.matrices[at.index].weight, at.row_tile); });
+    with_own_format([&]<FormatId Id>() { prefetch_row_tile<Id>(call.matrices[at.index].weight, at.row_block); });
   }
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  find_normalizers(call, at.slot, tokens, normalizers);
-  with_format([&]<FormatId Id>() { multiply<Id, Type, HasTokens>(call, at, tokens); });
+  find_normalizers(call, at.first_token, tokens, normalizers);
+  with_own_format([&]<FormatId Id>() { multiply<Id, Type, HasTokens>(call, at, tokens); });
   __syncthreads();
   finish_outputs<Type>(call, tokens, normalizers);
-
-  if constexpr (HasTail) {
-    if (!is_last_block(call.counter, gridDim.x)) return;
-#pragma unroll 1
-    for (uint32_t token = 0; token < tokens; ++token) add_and_normalize(call.tail, token);
-  }
+  if constexpr (HasTail) finish_tail(call, tokens);
 }
 
 }  // namespace gllm::cuda

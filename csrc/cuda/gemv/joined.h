@@ -53,11 +53,16 @@ struct JoinedGemv {
   JoinedMatrix matrices[kMaxJoined];
   uint32_t count = 0;
   uint32_t tokens = 0;
-  uint32_t blocks_per_slot = 0;  // The launcher sets it.
-  DType type = DType::f32;       // of x
+  uint32_t blocks_per_slot = 0;  // The launcher sets these three.
+  uint32_t block_row_tiles = 1;
+  uint32_t inverse_tokens = 0;  // in units of 2^-16, rounded up
+  uint32_t x_ahead = 0, x_loop = 0, x_next_bytes = 0;
+  const uint8_t* x_next = nullptr;
+  DType type = DType::f32;  // of x
   DType y_type = DType::f32;
-  Activation gate = Activation::none;  // With one, the first y gets gate(first result) * second result.
-  bool accumulates = false;            // If set, a result includes what its y held.
+  Activation gate = Activation::none;        // With one, the first y gets gate(first result) * second result.
+  Activation activation = Activation::none;  // Without a gate, it is applied to each result.
+  bool accumulates = false;                  // If set, a result includes what its y held.
 
   // With ids, `tokens` is 1, and each slot has an expert of its own and a row of y. Consecutive slots share a row of x.
   const int64_t* expert_ids = nullptr;
@@ -82,6 +87,11 @@ struct JoinedVariant {
   DType type;
   bool has_tokens;  // Otherwise a block has one token.
   bool has_tail;
+
+  constexpr bool is_persistent(int sm) const {
+    return has_persistent_gemv(formats[0], type, sm) && has_persistent_gemv(formats[1], type, sm) &&
+           has_persistent_gemv(formats[2], type, sm);
+  }
 
   constexpr int warps_per_sm() const {
     int warps = has_tokens ? 8 : 24;

@@ -54,4 +54,33 @@ constexpr GemvShape gemv_shape(const Linear& call, int sm_count) {
   return {kTileRows, warps, static_cast<int>(call.tokens) * warps * kTileRows * 16};
 }
 
+// A block of the persistent GEMV has all of an SM's registers.
+inline constexpr int kPersistentGemvWarps = 16;
+inline constexpr int kPersistentGemvRegisters = 128;
+inline constexpr int kGemvStaticBytes = 1 << 10;  // Its static smem is no larger.
+// A warp's stage in smem has this many bytes for each token.
+inline constexpr int kGemvStagePitch = 2 * kPackedTileColumns + 2 * kVectorBytes;
+
+constexpr bool has_persistent_gemv(FormatId format, DType type, int sm) {
+  return sm >= 80 && type != DType::f32 && !is_dense(format);
+}
+
+// Returns the accumulators of one warp for one row tile, in fours.
+constexpr uint32_t gemv_tile_accumulators(uint32_t tokens) { return (tokens + 1) / 2 * 8; }
+
+// This takes as few waves of blocks as smem allows, and then as few row tiles for a block as fill those.
+// `blocks_for(rows)` counts the blocks of a launch if each has that many rows.
+template <class BlocksFor>
+constexpr GemvShape persistent_gemv_shape(int tokens, int sm_count, int max_smem_bytes, BlocksFor blocks_for,
+                                          int warps = kPersistentGemvWarps) {
+  constexpr int kMostBytes = 160 << 10;  // The rest of an SM's memory is L1, which holds the loads in flight.
+  const int stage_bytes = warps * tokens * kGemvStagePitch;
+  const int tile_bytes = warps * static_cast<int>(gemv_tile_accumulators(tokens)) * kVectorBytes;
+  const int most = (std::min(max_smem_bytes - kGemvStaticBytes, kMostBytes) - stage_bytes) / tile_bytes;
+  const int64_t blocks = round_up(blocks_for(most * kTileRows), sm_count);
+  int row_tiles = 1;
+  while (blocks_for(row_tiles * kTileRows) > blocks) ++row_tiles;
+  return {row_tiles * kTileRows, warps, stage_bytes + row_tiles * tile_bytes};
+}
+
 }  // namespace gllm::cuda

@@ -25,11 +25,20 @@ __device__ inline void add_and_normalize(const AddNorm& call, int64_t token) {
   // small, since every load has a branch for each type.
   enum Pass { kBranch, kResidual, kOut };
   float normalizers[2] = {};
+  Vec first_sum = {};  // Up to 4096 columns are thus not read again.
 #pragma unroll 1
   for (int pass = call.branch_norm.data != nullptr ? kBranch : kResidual; pass <= kOut; ++pass) {
-    const float squares = group.block_reduce<Sum>(call.columns, [&](VecRange range) {
-      Vec vec = {};
-      const bool is_stored = pass == kOut && call.residual != nullptr;
+    float squares = 0;
+    group.for_each_vec(call.columns, [&](VecRange range) {
+      const bool is_first = range.first == group.rank() * kVecElems;
+      const bool is_stored = pass == kOut && (is_first || call.residual != nullptr);
+      // This load goes first, since it has no conversion that would wait for it.
+      Vec vec = {}, old = {};
+      if (pass == kOut && is_first) {
+        old = first_sum;
+      } else if (pass != kBranch && call.residual != nullptr) {
+        old = residual[range];
+      }
 #pragma unroll 2
       for (uint32_t term = 0; term < (is_stored ? 0 : call.terms); ++term) {
         const int64_t row = token * call.terms + term;
@@ -38,14 +47,17 @@ __device__ inline void add_and_normalize(const AddNorm& call, int64_t token) {
         vec = make_vec([&](int i) { return fmaf(factor, x[i], vec[i]); });
       }
       if (pass != kBranch && !is_stored) vec = normalized(vec, range, call.branch_norm, normalizers[0]);
-      if (pass != kBranch && call.residual != nullptr) {
-        const Vec old = residual[range];
-        vec = make_vec([&](int i) { return vec[i] + old[i]; });
-        if (pass == kResidual) residual.set(range, vec);
-      }
+      vec = make_vec([&](int i) { return vec[i] + old[i]; });
+      if (is_first) first_sum = vec;
+      if (pass == kResidual && call.residual != nullptr) residual.set(range, vec);
       if (pass == kOut) out.set(range, normalized(vec, range, call.norm, normalizers[1]));
-      return make_vec([&](int i) { return vec[i] * vec[i]; });
+      float part = 0;  // A vec is summed apart from the total, which would round more of each term away.
+#pragma unroll
+      for (const float value : vec.values) part = fmaf(value, value, part);
+      squares += part;
     });
+    if (pass == kOut) return;
+    squares = group.combine<Sum>(squares);
     if (pass == kBranch) normalizers[0] = rms_normalizer(squares, call.columns, call.branch_norm.eps);
     if (pass == kResidual) normalizers[1] = rms_normalizer(squares, call.columns, call.norm.eps);
   }

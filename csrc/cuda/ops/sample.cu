@@ -6,6 +6,7 @@
 #include "cuda/ops/radix_select.cuh"
 #include "cuda/ops/ranking.cuh"
 #include "cuda/ops/row_group.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
 
 namespace gllm::cuda {
@@ -13,27 +14,43 @@ namespace gllm::cuda {
 constexpr uint32_t kIdMask = (1 << kTokenIdBits) - 1;
 constexpr float kCertain = 0x1p31f;
 
-// Applies the settings that come before the temperature, and returns the rank of the thread's best token.
-__device__ inline Rank write_scores(const Sample& call, const SamplingSettings& settings, const RowGroup& group) {
-  const int64_t first = int64_t{blockIdx.x} * call.pitch;
-  Rank best;
-  group.for_each_vec(call.vocabulary, [&](VecRange range) {
-    Vec vec = Row(call.logits, blockIdx.x)[range];
-    const uint64_t flags = *reinterpret_cast<const uint64_t*>(call.flags + first + range.first);
-    if (settings.softcap != 0) {
-      vec = make_vec([&](int i) { return settings.softcap * tanhf(__fdividef(vec[i], settings.softcap)); });
-    }
+// Applies the settings that come before the temperature.
+__device__ inline Vec scores_at(const Sample& call, const SamplingSettings& settings, VecRange range) {
+  const uint64_t flags =
+      *reinterpret_cast<const uint64_t*>(call.flags + int64_t{blockIdx.x} * call.pitch + range.first);
+  Vec vec = Row(call.logits, blockIdx.x)[range];
+  if (settings.softcap != 0) {
+    vec = make_vec([&](int i) { return settings.softcap * tanhf(__fdividef(vec[i], settings.softcap)); });
+  }
+  if (flags == 0 && range.count == kVecElems) return vec;
 #pragma unroll
-    for (int i = 0; i < kVecElems; ++i) {
-      float& score = vec.values[i];
-      if (flags >> 8 * i & kSeen) {
-        score = score < 0 ? score * settings.repetition_penalty : score / settings.repetition_penalty;
-      }
-      if (flags >> 8 * i & kSuppressed || i >= range.count) score = -INFINITY;
-      if (i < range.count) best.raise_to(Rank::of(score, range.first + i));
+  for (int i = 0; i < kVecElems; ++i) {
+    float& score = vec.values[i];
+    if (flags >> 8 * i & kSeen) {
+      score = score < 0 ? score * settings.repetition_penalty : score / settings.repetition_penalty;
     }
-    if (settings.temperature != 0) store_floats(call.scores, DType::f32, first + range.first, vec.values);
+    if (flags >> 8 * i & kSuppressed || i >= range.count) score = -INFINITY;
+  }
+  return vec;
+}
+
+// Returns the rank of the thread's best token. One SM ranks the whole vocabulary, so it ranks whole vecs first.
+__device__ inline Rank write_scores(const Sample& call, const SamplingSettings& settings, const RowGroup& group) {
+  Rank best_vec, best;
+  group.for_each_vec(call.vocabulary, [&](VecRange range) {
+    const Vec vec = scores_at(call, settings, range);
+    float largest = vec[0];
+#pragma unroll
+    for (int i = 1; i < kVecElems; ++i) largest = Max::combine(largest, vec[i]);
+    best_vec.raise_to(Rank::of(largest, range.first));
+    if (settings.temperature != 0) {
+      store_floats(call.scores, DType::f32, int64_t{blockIdx.x} * call.pitch + range.first, vec.values);
+    }
   });
+  if (best_vec.bits == 0) return best;
+  const Vec vec = scores_at(call, settings, range_at(best_vec.index(), call.vocabulary));
+#pragma unroll
+  for (int i = 0; i < kVecElems; ++i) best.raise_to(Rank::of(vec[i], best_vec.index() + i));
   return best;
 }
 
@@ -106,6 +123,10 @@ __device__ inline uint32_t draw(const Sample& call, const SamplingSettings& sett
 
 template <class = void>
 __global__ void __launch_bounds__(kSampleThreads) sample_kernel(const __grid_constant__ Sample call) {
+#pragma unroll 1
+  for (uint32_t byte = 128 * threadIdx.x; byte < call.vocabulary; byte += 128 * kSampleThreads) {
+    ptx::prefetch_to_l2(call.flags + int64_t{blockIdx.x} * call.pitch + byte);
+  }
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   const SamplingSettings settings = *call.settings;

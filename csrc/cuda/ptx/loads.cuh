@@ -32,6 +32,40 @@ __device__ inline void load(const uint8_t* from, uint32_t* to) {
   }
 }
 
+struct EvictFirst {
+  uint64_t bits;
+
+  __device__ EvictFirst() { asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits)); }
+};
+
+// This points to data that L2 should give up before any other.
+struct Streamed {
+  const uint8_t* address;
+  EvictFirst policy;
+
+  __device__ Streamed operator+(uint32_t bytes) const { return {address + bytes, policy}; }
+};
+
+template <int Bytes, int Offset = 0>
+__device__ inline void load(Streamed from, uint32_t* to) {
+#define GLLM_LOAD "ld.global.nc.L1::no_allocate.L2::cache_hint"
+#define GLLM_FROM "l"(from.address), "n"(Offset), "l"(from.policy.bits)
+  if constexpr (Bytes == 16) {
+    asm volatile(GLLM_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4+%5], %6;"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : GLLM_FROM);
+  } else if constexpr (Bytes == 8) {
+    asm volatile(GLLM_LOAD ".v2.u32 {%0, %1}, [%2+%3], %4;" : "=r"(to[0]), "=r"(to[1]) : GLLM_FROM);
+  } else if constexpr (Bytes == 4) {
+    asm volatile(GLLM_LOAD ".u32 %0, [%1+%2], %3;" : "=r"(to[0]) : GLLM_FROM);
+  } else {
+    static_assert(Bytes == 2);
+    asm volatile(GLLM_LOAD ".u16 %0, [%1+%2], %3;" : "=r"(to[0]) : GLLM_FROM);
+  }
+#undef GLLM_FROM
+#undef GLLM_LOAD
+}
+
 template <int Bytes, int Offset = 0>
 __device__ inline void load(SmemAddress from, uint32_t* to) {
   if constexpr (Bytes == 16) {

@@ -32,6 +32,13 @@ __device__ inline T value_in_quad(T value, int t) {
   return __shfl_sync(~0u, value, t, 4);
 }
 
+// The read is volatile, so that the compiler does not keep what follows from it in registers throughout a loop.
+__device__ inline uint32_t lane_index() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // The index goes through a shuffle, so that the compiler knows that a warp never diverges on it.
 __device__ inline uint32_t warp_index() { return value_of_lane(threadIdx.x / 32, 0); }
 

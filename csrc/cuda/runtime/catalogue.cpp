@@ -41,7 +41,12 @@ void add_format(std::vector<CatalogueEntry>& all, int sm, FormatId format) {
   } else {
     all.push_back({instances::dequantize(format), layout, ""});
     all.push_back({instances::gemv_multi_token(format), layout, ""});
-    for (const auto& [type, name] : kTypes) all.push_back({instances::gemv_single_token(format, type), layout, name});
+    for (const auto& [type, name] : kTypes) {
+      const JoinedVariant alone = {{format, format, format}, type, false, false};
+      all.push_back({alone.is_persistent(sm) ? Instance(instances::joined_gemv(alone, sm))
+                                             : Instance(instances::gemv_single_token(format, type)),
+                     layout, name});
+    }
   }
   for (const Family family : own_families(sm)) {
     for (int input = 0; input < kInputCount; ++input) {
@@ -114,7 +119,7 @@ std::vector<Instance> plan_kernels(int sm, const PlanTraits& traits) {
   for (const auto& [formats, has_tail] : traits.joins) {
     for (const bool has_tokens : {false, true}) {
       const JoinedFormats distinct = joined_formats(formats.data(), std::ssize(formats));
-      all.push_back(instances::joined_gemv({distinct, traits.gemv_type, has_tokens, has_tail}));
+      all.push_back(instances::joined_gemv({distinct, traits.gemv_type, has_tokens, has_tail}, sm));
     }
   }
   return all;

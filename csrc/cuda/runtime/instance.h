@@ -31,6 +31,7 @@ struct Instance {
   Arguments arguments;
   const std::type_info* pointer_type;
   bool uses_max_smem = false;  // Otherwise the kernel gets at most 48 KiB.
+  int static_smem_bytes = 0;   // They count against the maximum.
 };
 
 template <class... Parameters>
@@ -38,9 +39,10 @@ struct Kernel : Instance {
   Kernel(std::string_view source, std::string_view name, const Arguments& arguments = {})
       : Instance{source, name, arguments, &typeid(void (*)(Parameters...))} {}
 
-  Kernel with_max_smem() const {
+  Kernel with_max_smem(int static_bytes = 0) const {
     Kernel copy = *this;
     copy.uses_max_smem = true;
+    copy.static_smem_bytes = static_bytes;
     return copy;
   }
 };

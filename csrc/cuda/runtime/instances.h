@@ -48,8 +48,13 @@ inline Kernel<Linear, uint32_t, Routing> gemv_multi_token(FormatId format) {
 inline Kernel<Linear, Routing> dense_gemv(FormatId format) {
   return {"gemv/dense.cu", "dense_gemv_kernel", {kFormats[format].meaning.dtype}};
 }
-inline Kernel<JoinedGemv> joined_gemv(const JoinedVariant& variant) {
+inline Kernel<JoinedGemv> joined_gemv(const JoinedVariant& variant, int sm) {
   const auto& [formats, type, has_tokens, has_tail] = variant;
+  if (variant.is_persistent(sm)) {
+    const Instance::Arguments arguments = {formats[0], formats[1], formats[2], type, has_tail};
+    return Kernel<JoinedGemv>("gemv/persistent.cu", "persistent_gemv_kernel", arguments)
+        .with_max_smem(kGemvStaticBytes);
+  }
   return {"gemv/joined.cu", "joined_gemv_kernel", {formats[0], formats[1], formats[2], type, has_tokens, has_tail}};
 }
 inline Kernel<LutMatrix, Linear> lut_gemv(int max_tokens) { return {"gemv/lut.cu", "lut_gemv_kernel", {max_tokens}}; }

@@ -38,6 +38,8 @@ int Gpu::sm() const {
 
 int Gpu::sm_count() const { return attribute_of(device_, driver::DeviceAttribute::sm_count); }
 
+int Gpu::max_smem_bytes() const { return attribute_of(device_, driver::DeviceAttribute::max_smem_bytes); }
+
 Stream::Stream(int index, driver::StreamHandle handle) : Gpu(index), stream_(handle) {
   // The query fails in a thread that has no context yet.
   if (int current = 0; api_.cuCtxGetDevice(&current) == driver::Status::success && current == device_) return;

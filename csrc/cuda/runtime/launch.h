@@ -17,6 +17,7 @@ class Gpu {
 
   int sm() const;  // Returns the compute capability, such as 90.
   int sm_count() const;
+  int max_smem_bytes() const;  // A block can have this much.
 
  protected:
   int device_ = 0;  // This is the driver's handle.

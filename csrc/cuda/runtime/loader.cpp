@@ -55,6 +55,7 @@ driver::Kernel load_anew(const Instance& instance, int device, int sm, driver::S
   if (instance.uses_max_smem) {
     int most = 0;
     check(api.cuDeviceGetAttribute(&most, driver::DeviceAttribute::max_smem_bytes, device), kLoading);
+    most -= instance.static_smem_bytes;
     check(api.cuKernelSetAttribute(driver::KernelAttribute::max_dynamic_smem_bytes, most, kernel, device), kLoading);
   }
   return kernel;

@@ -45,10 +45,12 @@ def _occupancy(gpu: Architecture, blocks: int, threads: int) -> float:
     return blocks * threads / LANES / gpu.warps_per_sm
 
 
-def gemv_instructions(problem: MatmulProblem, unit: str) -> float:
+def gemv_instructions(gpu: Architecture, problem: MatmulProblem, unit: str) -> float:
     """Estimates the thread instructions per weight."""
     if format_info(problem.format).block_size == 1:
         return 1 + 1.5 * problem.tokens
+    if gpu.sm >= 80 and problem.dtype != torch.float32:  # The persistent GEMV's tokens share each MMA.
+        return _native.dequant_instructions(problem.format) + 0.8
     for_a_token = (4.5 if unit == "simt" else 0.8) + (0.4 if problem.dtype == torch.float32 else 0)
     return _native.dequant_instructions(problem.format) + for_a_token * problem.tokens
 
@@ -80,16 +82,15 @@ def gemv_plan(target: Target, problem: MatmulProblem) -> Plan:
     gpu = target.architecture
     tokens, batches = min(problem.tokens, _native.MAX_GEMV_TOKENS), ceil_div(problem.tokens, _native.MAX_GEMV_TOKENS)
     batch = MatmulProblem(problem.format, tokens, problem.rows, problem.columns, problem.dtype)
-    rows, threads, registers, smem_bytes = _native.gemv_shape(
-        batch.format, FORMAT_OF_DTYPE[batch.dtype], tokens, batch.rows, batch.columns, gpu.sm, gpu.sm_count
-    )
+    operands = batch.format, FORMAT_OF_DTYPE[batch.dtype], tokens, batch.rows, batch.columns
+    rows, threads, registers, smem_bytes = _native.gemv_shape(*operands, gpu.sm, gpu.sm_count, gpu.smem_per_block)
     is_dense = format_info(batch.format).block_size == 1
     unit = "simt" if is_dense or target.families == (WMMA,) else "mma"
     weights_per_sm = ceil_div(ceil_div(batch.rows, rows), gpu.sm_count) * rows * batch.columns
     seconds, bound = _roofline(
         {
             "memory": _memory_seconds(gpu, batch, _bytes_per_weight(batch)),
-            "instructions": weights_per_sm * gemv_instructions(batch, unit) / _ISSUE_RATE / gpu.clock,
+            "instructions": weights_per_sm * gemv_instructions(gpu, batch, unit) / _ISSUE_RATE / gpu.clock,
         }
     )
     blocks = resident_blocks(gpu, threads, registers, smem_bytes)
