@@ -58,6 +58,18 @@ def cpu_isa(name: str) -> Iterator[None]:
             os.environ["GLLM_CPU_ISA"] = before
 
 
+@contextmanager
+def _f32_sums_in_cublas() -> Iterator[None]:
+    """By default torch lets cuBLAS add the parts of a split K in 16 bits, which no tolerance of ours allows for."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction = before
+
+
 @dataclass(frozen=True)
 class _Case:
     name: str
@@ -79,6 +91,7 @@ class FormatCheck:
     def __len__(self) -> int:
         return len(self._cases)
 
+    @_f32_sums_in_cublas()
     def failures(self, device: torch.device | str) -> list[str]:
         weight = self._weight_on(device)
         return [
@@ -96,6 +109,10 @@ class FormatCheck:
         pool = torch.randint(256, (1 << 13, info.block_bytes), dtype=torch.uint8, generator=self._random)
         if self._format == "_e5m2x128":
             pool[:, : info.block_size] &= 0xFB  # Otherwise few blocks would be finite.
+        if self._format in ("_e4m3x128", "_mxfp8x32"):
+            # No weight has E4M3's code for NaN. Only the FP8 tensor cores would read it as such.
+            codes = pool[:, : info.block_size]
+            codes[codes & 0x7F == 0x7F] &= 0xFE
         largest = QuantizedTensor.from_blocks(pool, self._format).dequantize().abs().amax(dim=1)
         pool = pool[(largest > 0.1) & (largest < 4)]
         chosen = torch.randint(len(pool), (_ROWS, _COLUMNS // info.block_size | 1), generator=self._random)

@@ -225,7 +225,7 @@ def test_bad_arguments(card, tokens, columns, dtype, bias, error, message):
         card.run(gllm_ext.linear, torch.ones(tokens, columns, dtype=dtype), random_weight("q8_0", 5, 64)[0], bias)
 
 
-@pytest.mark.parametrize("format", ["q3_k", "f16"])
+@pytest.mark.parametrize("format", ["q3_k", "f16", "_e4m3x128"])
 def test_the_self_check_passes(card, format):
     self_check = FormatCheck(format)
     with card.active():

@@ -225,6 +225,22 @@ def test_the_self_check_passes_on_the_fp8_units(card, format):
         assert self_check.failures(card.device) == []
 
 
+def test_the_self_check_keeps_cublas_from_adding_in_16_bits(card, monkeypatch):
+    """Where torch allows that, as it does by default, an H100's cuBLAS rounds each part of a split K to bf16."""
+
+    def in_parts(bias, x, weights, *, out, addmm=torch.addmm):
+        if x.dtype != torch.bfloat16 or not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+            return addmm(bias, x, weights, out=out)
+        return out.copy_(sum(map(torch.matmul, x.split(64, 1), weights.split(64)), bias))
+
+    self_check = SparseFormatCheck("f32_2of4")
+    if hasattr(card, "gpu"):
+        monkeypatch.setattr(torch, "addmm", in_parts)
+    with card.active():
+        assert self_check.failures(card.device) == []
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+
+
 def launched_by_linear(card, weight, tokens, precision, dtype=torch.float16):
     """The GEMM's input, or else the names of the kernels."""
     x, bias = uneven(tokens, weight.shape[1], dtype), torch.randn(len(weight))
