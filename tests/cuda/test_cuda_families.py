@@ -7,9 +7,11 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from transformers.cache_utils import LinearAttentionLayer
 
 import gllm_ext
 from gllm_ext._models.plan.arguments import CACHE
+from gllm_ext._models.plan.builder import Builder
 from gllm_ext._models.plan.cuda.executor import CudaExecutor
 from gllm_ext._models.split_projection import SplitLatentProjection
 from support.architectures import tiny
@@ -38,11 +40,14 @@ KERNELS = {
     **{"glm4moe": 30, "deepseek2": 54, "deepseek2-glm": 48, "granite": 31, "granitemoe": 40},
 }
 STATEFUL = ["qwen35", "lfm2"]
+HAVE_STATES = ("qwen35", "qwen3next", "qwen4", "lfm")
 
 
 @functools.cache
 def folder_of(name):
     kind, changes = VARIANTS.get(name, (name, {}))
+    if kind.startswith(HAVE_STATES) and not hasattr(LinearAttentionLayer(), "cumulative_length_linear"):
+        pytest.skip("plans of models with states need a newer transformers")
     model_of(kind, **changes).save_pretrained(folder := workspace() / f"card-{name}")
     return folder
 
@@ -228,3 +233,15 @@ def test_what_has_no_kernel_takes_the_packed_tier(card):
     with card.active():
         explanation = gllm_ext.explain_model(on_card(card, "qwen4exp"))
     assert explanation.endswith("packed\nNo plan: on CUDA, plans have no kernel for an indexer.")
+
+
+def test_a_model_whose_plan_cannot_be_built_loads_and_takes_the_packed_tier(card, monkeypatch):
+    """Loading builds the plan, to see which kernels it needs. transformers 5.17 has another name for LFM's RoPE."""
+    own = Builder.own
+    monkeypatch.setattr(Builder, "own", lambda self, parent, name, *rest: own(self, parent, f"old_{name}", *rest))
+    ids = ids_of(1, 2)
+    expected = on_cpu("smollm3")(ids).logits
+    with card.active():
+        model = on_card(card, "smollm3")
+        assert gllm_ext.explain_model(model).endswith("packed\nNo plan: model has no module 'old_rotary_emb'.")
+        assert_close(in_pieces(model, ids, 2), expected)

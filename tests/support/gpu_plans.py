@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gllm_ext
-from gllm_ext._models.plan.batching import batching_runner
+from gllm_ext._models.plan.forward import HAS_KNOWN_BATCHING
 from gllm_ext._models.plan.shared_pools import Chunk, SharedPools
 from support.card_models import assert_near, expecting_plans, in_pieces, moved, on_card, on_cpu
 from support.parts import awq_layer, gptq_layer
@@ -114,6 +114,10 @@ class EveryGpu:
     @pytest.mark.parametrize("name", ["llama-biases", "qwen2-windows"])
     def test_requests_of_other_lengths_share_steps_and_pools(self, card, name):
         """These are the steps of continuous batching. Requests join at different times, and one has its pages apart."""
+        if not HAS_KNOWN_BATCHING:
+            pytest.skip("plans take part in continuous batching from transformers 5.27")
+        from gllm_ext._models.plan.batching import batching_runner
+
         ids, pages = token_ids(2, 70), [(3, 0), (1, 2)]
         expected = on_cpu(name)(ids).logits
         steps = [

@@ -70,7 +70,9 @@ class Builder:
         return module
 
     def child(self, parent: Module, name: str, *kinds: type | str) -> Any:
-        return self.visit(parent._modules.get(name), *kinds)
+        if (module := parent._modules.get(name)) is None:  # An older transformers may have another name for it.
+            raise self.refusal(parent, f"has no module {name!r}")
+        return self.visit(module, *kinds)
 
     def own_kinds(self, *endings: str) -> list[str]:
         """A family with a vision tower marks some of its language model's classes."""

@@ -26,7 +26,7 @@ from gllm_ext._models.runtime import stock
 
 _KEPT = "gllm_logits_to_keep"  # A model tells its base model with this keyword how many last tokens get logits.
 _MAX_DRAFTS = 64  # More tokens with logits are a text that is being scored, for which speed matters more.
-_HAS_KNOWN_BATCHING = tuple(map(int, __version__.split(".")[:2])) >= (5, 27)  # Older versions have other internals.
+HAS_KNOWN_BATCHING = tuple(map(int, __version__.split(".")[:2])) >= (5, 27)  # Older versions have other internals.
 
 
 def base_of(model: Any) -> Any:
@@ -95,7 +95,7 @@ def _planned_class(original: Any) -> type[Module]:
     assert family is not None
     if causal_model := getattr(sys.modules[original.__module__], f"{family.prefix}ForCausalLM", None):
         _replace_sampling_loop(causal_model)
-        if _HAS_KNOWN_BATCHING:
+        if HAS_KNOWN_BATCHING:
             importlib.import_module("gllm_ext._models.plan.batching")
     members = {"forward": forward, "__reduce_ex__": reduce, "_original": original, "_family": family}
     return type(original.__name__, (original,), members | {"__module__": original.__module__})
