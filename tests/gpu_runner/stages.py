@@ -16,7 +16,8 @@ SMOKE_FAMILIES = ("generate", "moves", "gemv", "gemm", "split_k", "clusters", "p
 SMOKE_FAMILIES += ("quantize", "graph")
 SMOKE_SECONDS, TEST_SECONDS = 60, 20
 FAMILIES = ("formats", "linear", "gemm", "narrow", "attention", "operators", "quantize", "parts", "dispatch", "models")
-FAMILIES += ("joined", "paged", "plan", "graphs", "recurrent", "families", "f16_range", "on_a_card")
+FAMILIES += ("joined", "paged", "plan", "graphs", "recurrent", "families", "f16_range", "choice")
+REAL_ONLY = ("on_a_card", "workflows")
 FORCED = "real-mma or real-wmma"
 # If one of these families fails, its switch is turned off.
 _SWITCHES = {"pdl": "GLLM_CUDA_PDL", "clusters": "GLLM_CUDA_CLUSTERS", "graph": "GLLM_CUDA_GRAPHS"}
@@ -81,7 +82,7 @@ class Stages:
         """All, but for those that force an older unit."""
         if not self._is_rehearsal:
             self._run([self._program("Compiling every kernel", [HERE / "compile_all.py"])])
-        names = FAMILIES[:-1] if self._is_rehearsal else FAMILIES
+        names = FAMILIES if self._is_rehearsal else FAMILIES + REAL_ONLY
         families = [self._family(name, f"tests/cuda/test_cuda_{name}.py", f"not ({FORCED})") for name in names]
         self._run([*families, self._family("sync", "tests/sync")], self._processes)
         self._diagnose()
