@@ -315,6 +315,17 @@ def delta_rule_step(
     use_pdl: bool,
     /,
 ) -> None: ...
+def sort_choices(
+    ids: Tensor,
+    experts: int,
+    top_k: int,
+    tile_tokens: int,
+    expert_of_row: Tensor,
+    token_of_row: Tensor,
+    row_of_choice: Tensor,
+    use_pdl: bool,
+    /,
+) -> None: ...
 def route_experts(logits: Tensor, routing: _Routing, ids: Tensor, weights: Tensor, use_pdl: bool, /) -> None: ...
 def sample(
     logits: Tensor,

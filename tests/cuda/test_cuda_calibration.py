@@ -5,11 +5,13 @@ import torch
 
 import gllm_ext
 from emulator import calibration
+from gllm_ext import ops
 from support import recurrent, step_operators
 from support.attention import call_each_cuda_kernel
 from support.blocks import FORMATS, random_weight
 from support.cards import expression_of
 from support.compilers import entries
+from support.experts import random_experts
 from support.gemms import distinct, distinct_kernels, gemm_name, narrow_and_sparse_gemms, one_of_each_input
 from support.narrow import weight_in
 from support.operators import CASES
@@ -78,6 +80,7 @@ def test_every_kernel(emulated, monkeypatch):
     emulated.run(lambda w: gllm_ext.linear(torch.ones(8), w, precision="int4"), weight_in("f32:2of4", 1, 8)[0])
     for case in CASES.values():
         emulated.run(case.run, *case.inputs((1, 1, 8)))
+    emulated.run(ops.grouped_linear, torch.ones(1, 32), random_experts("q8_0", 1, 1, 32)[0], torch.zeros(1, 1).long())
     call_each_cuda_kernel(emulated)
     launch_small_operators_of_plans(emulated)
     for name in recurrent.NAMES:

@@ -53,7 +53,7 @@ def test_each_token_meets_its_experts(card, format, tokens, dtype):
     if hasattr(card, "gpu"):
         few = "dense_gemv_kernel" if format == "f16" else "gemv_multi_token_kernel"
         products = [name for name in card.kernels() if name != "repack_kernel"]
-        assert products == [few if tokens < 30 else f"{card.target.families[0].unit}_kernel"]
+        assert products == ["sort_choices_kernel", few if tokens < 30 else f"{card.target.families[0].unit}_kernel"]
 
 
 @pytest.mark.parametrize("tokens", [2, 30])

@@ -1,5 +1,7 @@
-// This binds the routing of experts, and sampling.
+// This binds the routing of experts, the sorting of their choices, and sampling.
 #include "cuda/ops/choice.h"
+
+#include <algorithm>
 
 #include "bindings/common/arguments.h"
 #include "bindings/common/strided.h"
@@ -55,6 +57,31 @@ void route_experts(py::handle logits, const RoutingFields& routing, py::handle i
 }
 
 // cuda/ops/choice.h describes the arguments.
+void sort_choices(py::handle ids, int64_t experts, int64_t top_k, int64_t tile_tokens, py::handle expert_of_row,
+                  py::handle token_of_row, py::handle row_of_choice, bool use_pdl) {
+  const Device device = device_of(ids, "ids");
+  const int64_t choices = Tensor(ids, "ids", device).size(),
+                rows = Tensor(expert_of_row, "expert_of_row", device).size();
+  if (experts < 0 || std::min(top_k, tile_tokens) < 1 ||
+      std::max({experts, top_k, tile_tokens, choices, rows}) > 1 << 30) {
+    throw py::value_error("on CUDA there are at most 2^30 experts, choices and rows, and no tile is empty");
+  }
+  if (rows / tile_tokens < (choices + std::min(experts, choices) * (tile_tokens - 1)) / tile_tokens) {
+    throw py::value_error("the rows are too few for some ids");
+  }
+  const cuda::SortChoices call = {view_ids(ids, "ids", choices, device),
+                                  view_ids(expert_of_row, "expert_of_row", rows, device),
+                                  view_ids(token_of_row, "token_of_row", rows, device),
+                                  view_ids(row_of_choice, "row_of_choice", choices, device),
+                                  static_cast<uint32_t>(choices),
+                                  static_cast<uint32_t>(experts),
+                                  static_cast<uint32_t>(top_k),
+                                  static_cast<uint32_t>(tile_tokens),
+                                  static_cast<uint32_t>(rows)};
+  launch_on(device, [&](const cuda::Stream& stream) { cuda::sort_choices(call, use_pdl, stream); });
+}
+
+// cuda/ops/choice.h describes the arguments.
 void sample(py::handle logits, py::handle settings, py::handle uniforms, py::handle flags, py::handle scores,
             py::handle picked, py::handle next_ids, bool use_pdl) {
   const Device device = device_of(logits, "logits");
@@ -88,6 +115,7 @@ void sample(py::handle logits, py::handle settings, py::handle uniforms, py::han
 
 void define_cuda_choices(py::module_& module) {
   module.def("route_experts", route_experts);
+  module.def("sort_choices", sort_choices);
   module.def("sample", sample);
 }
 

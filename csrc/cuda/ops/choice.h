@@ -30,6 +30,24 @@ struct RouteExperts {
 
 void route_experts(const RouteExperts& call, int64_t tokens, bool use_pdl, const Stream& stream);
 
+inline constexpr int kSortThreads = 256;
+
+// Gives each choice of an expert a row. An expert's rows are consecutive, keep the order of its choices, and are padded
+// to whole tiles.
+struct SortChoices {
+  const int64_t* ids;      // [token][top_k]
+  int64_t* expert_of_row;  // Padding gets `experts`.
+  int64_t* token_of_row;   // Padding gets 0.
+  int64_t* row_of_choice;  // An id that is out of range has no row, and gets 0.
+  uint32_t choices;
+  uint32_t experts;
+  uint32_t top_k;
+  uint32_t tile_tokens;
+  uint32_t rows;  // They are enough for any ids. Those that are left over are padding too.
+};
+
+void sort_choices(const SortChoices& call, bool use_pdl, const Stream& stream);
+
 inline constexpr int kSampleThreads = 1024;
 inline constexpr int kTokenIdBits = 22;
 

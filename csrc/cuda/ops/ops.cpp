@@ -83,6 +83,11 @@ void route_experts(const RouteExperts& call, int64_t tokens, bool use_pdl, const
   stream.launch(instances::route_experts(), {.blocks = tokens, .threads = kLanes, .use_pdl = use_pdl}, call);
 }
 
+void sort_choices(const SortChoices& call, bool use_pdl, const Stream& stream) {
+  const Stream::Shape shape = {.blocks = call.experts + 1, .threads = kSortThreads, .use_pdl = use_pdl};
+  stream.launch(instances::sort_choices(), shape, call);
+}
+
 void sample(const Sample& call, int64_t rows, bool use_pdl, const Stream& stream) {
   stream.launch(instances::sample(), {.blocks = rows, .threads = kSampleThreads, .use_pdl = use_pdl}, call);
 }

@@ -75,6 +75,7 @@ std::vector<CatalogueEntry> catalogue(int sm) {
                                                                   instances::causal_conv1d(),
                                                                   instances::conv_step(),
                                                                   instances::delta_rule_step(),
+                                                                  instances::sort_choices(),
                                                                   instances::gate(),
                                                                   instances::group_norm(),
                                                                   instances::copy_heads(),

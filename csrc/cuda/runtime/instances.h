@@ -116,6 +116,7 @@ inline Kernel<GroupNorm> group_norm() { return {"ops/gate.cu", "group_norm_kerne
 inline Kernel<CopyHeads> copy_heads() { return {"ops/heads.cu", "copy_heads_kernel"}; }
 inline Kernel<RotateHeads> rotate_heads() { return {"ops/heads.cu", "rotate_heads_kernel"}; }
 inline Kernel<RouteExperts> route_experts() { return {"ops/route_experts.cu", "route_experts_kernel"}; }
+inline Kernel<SortChoices> sort_choices() { return {"ops/sort_choices.cu", "sort_choices_kernel"}; }
 inline Kernel<Sample> sample() { return {"ops/sample.cu", "sample_kernel"}; }
 
 inline Kernel<Scan, uint32_t> scan(bool is_delta_rule) { return {"recurrent/scan.cu", "scan_kernel", {is_delta_rule}}; }

@@ -17,7 +17,7 @@ from gllm_ext._backends import torch_gemm
 from gllm_ext._backends.activation_quant import fake_quantize
 from gllm_ext._backends.cuda import f16_range, paged, quantizers, sparse_metadata, streams
 from gllm_ext._backends.cuda.planner import Plan, Target, forced_path, grouped_plan, plan_for, target_of
-from gllm_ext._backends.cuda.routing import sort_into_tiles
+from gllm_ext._backends.cuda.routing import SortedChoices
 from gllm_ext._backends.interface import Routing, Weight
 from gllm_ext._backends.storage import storage_of
 from gllm_ext._core.errors import DeviceNotFoundError
@@ -201,6 +201,37 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, activation: str | Non
         _planned_linear(x, weight, bias, activation, precision, out)
 
 
+Linear = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
+"""It takes `x`, a weight's packed bytes, the bias and the output."""
+
+
+def prepared_linear(x: Tensor, weight: Weight, precision: str) -> Linear:
+    """Plans once for matmuls of this `x` by any weights of this layout and size, which saves most of the host's time.
+
+    They share a workspace, so they must all go to one stream.
+    """
+    _, layout, rows, columns = weight
+
+    def plan_anew(x: Tensor, packed: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        linear(x, Weight(packed, layout, rows, columns), bias, None, precision, out)
+
+    target, gemm = target_of(*native().describe_device(x)), native().gemm
+    plan = plan_for(target, layout, len(x), rows, columns, x.dtype, False, precision)
+    takes_x = precision in ("auto", "exact", plan.input) and _as_kernels_read(x, layout) is x
+    if not (plan.kernel.startswith("gemm") and takes_x):
+        return plan_anew
+    workspace, choices = _workspace_and_choices(x, weight[1:], plan, target)
+    rounds_to_f16 = _rounds_weights_to_f16(plan, x.dtype)
+
+    def launch(x: Tensor, packed: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        if rounds_to_f16 and not fits_f16(Weight(packed, layout, rows, columns)):
+            plan_anew(x, packed, bias, out)
+        else:
+            gemm(x, packed, layout, rows, columns, bias, None, out, workspace, choices)
+
+    return launch
+
+
 def sparse_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, activation: str | None, precision: str, out: Tensor
 ) -> None:
@@ -226,7 +257,7 @@ def _planned_linear(
     x, out = x.view(tokens, columns), out.view(tokens, rows)
     if precision not in ("auto", "exact", plan.input):
         x = _fake_quantize(x, precision, layout)
-    if _rounds_weights_to_f16(plan, x) and not fits_f16(weight):
+    if _rounds_weights_to_f16(plan, x.dtype) and not fits_f16(weight):
         _planned_linear(x.float(), weight, bias, activation, "exact", y := torch.empty_like(out, dtype=torch.float32))
         out.copy_(y)
     elif plan.kernel == "gemv":
@@ -250,28 +281,40 @@ def transposed_linear(x: Tensor, weight: Weight, out: Tensor) -> None:
 def grouped_linear(
     x: Tensor, weight: Weight, experts: int, ids: Tensor, repeats: int, precision: str, out: Tensor
 ) -> None:
-    packed, layout, rows, columns = weight
-    x = x if precision in ("auto", "exact") else _fake_quantize(x, precision, layout)
-    kernels = native()
-    target = target_of(*kernels.describe_device(packed))
-    plan = grouped_plan(target, layout, -(-len(ids) // max(experts, 1)), rows, columns, x.dtype)
-    stored_rows = experts * (rows + -rows % _native.TILE_ROWS)
-    if _rounds_weights_to_f16(plan, x) and not fits_f16(Weight(packed, layout, stored_rows, columns), experts):
-        y = torch.empty_like(out, dtype=torch.float32)
-        grouped_linear(x.float(), weight, experts, ids, repeats, "exact", y)
-        out.copy_(y)
+    if experts == 0:  # Every id is out of range.
+        out.fill_(torch.nan)
         return
-    tile_tokens, is_valid = plan.tile[0], (ids >= 0) & (ids < experts)
-    if tile_tokens == 1:  # Few tokens share an expert, so sorting would not pay.
-        x, slots = x[:, None].expand(-1, repeats, -1).reshape(-1, columns).contiguous(), None
-    else:
-        ids, tokens, slots = sort_into_tiles(ids.where(is_valid, experts), experts, tile_tokens)
-        x = x[tokens // repeats]
-    x, y = _as_kernels_read(x, layout), x.new_empty((len(x), rows))
-    gemm = (None, None) if plan.kernel == "gemv" else _workspace_and_choices(x, weight[1:], plan, target)
-    kernels.grouped_matmul(x, packed, layout, experts, rows, columns, ids, tile_tokens, y, *gemm)
-    y = (y if slots is None else y[slots]).masked_fill_(~is_valid[:, None], torch.nan)
-    out.copy_(y.view(out.shape))
+    matmul = GroupedLinear(weight, experts, len(ids), x.dtype, precision)
+    choices = SortedChoices(native(), ids, experts, repeats, matmul.tile_tokens, use_pdl=False)
+    y = matmul(x.index_select(0, choices.token_of_row), choices).index_select(0, choices.row_of_choice)
+    out.copy_(y.masked_fill_(((ids < 0) | (ids >= experts))[:, None], torch.nan).view(out.shape))
+
+
+class GroupedLinear:
+    """Multiplies rows that are sorted by expert. It is planned before the sort, which needs its `tile_tokens`."""
+
+    def __init__(self, weight: Weight, experts: int, choices: int, dtype: torch.dtype, precision: str) -> None:
+        packed, layout, rows, columns = weight
+        self._weight, self._experts, self._precision = weight, experts, precision
+        self._target = target_of(*native().describe_device(packed))
+        plan_in = functools.partial(grouped_plan, self._target, layout, -(-choices // experts), rows, columns)
+        self._plan, self._dtype = plan_in(dtype), dtype
+        stacked = Weight(packed, layout, experts * (rows + -rows % _native.TILE_ROWS), columns)
+        if _rounds_weights_to_f16(self._plan, dtype) and not fits_f16(stacked, experts):
+            self._plan, self._dtype = plan_in(torch.float32), torch.float32
+        self.tile_tokens = self._plan.tile[0]
+
+    def __call__(self, x: Tensor, choices: SortedChoices) -> Tensor:
+        """Rows of padding may get any numbers."""
+        (packed, layout, rows, columns), plan, dtype = self._weight, self._plan, x.dtype
+        x = x if self._precision in ("auto", "exact") else _fake_quantize(x, self._precision, layout)
+        x = _as_kernels_read(x.to(self._dtype), layout)
+        y, tiles = x.new_empty((len(x), rows)), (choices.expert_of_tile(self.tile_tokens), self.tile_tokens)
+        gemm = (
+            (None, None) if plan.kernel == "gemv" else _workspace_and_choices(x, self._weight[1:], plan, self._target)
+        )
+        native().grouped_matmul(x, packed, layout, self._experts, rows, columns, *tiles, y, *gemm)
+        return y.to(dtype)
 
 
 def uses_pdl(sm: int) -> bool:
@@ -310,9 +353,9 @@ def fits_f16(weight: Weight, experts: int = 1) -> bool:
     return f16_range.cached(packed, measure)
 
 
-def _rounds_weights_to_f16(plan: Plan, x: Tensor) -> bool:
+def _rounds_weights_to_f16(plan: Plan, dtype: torch.dtype) -> bool:
     """The GEMV and the low-precision GEMMs apply their scales in f32."""
-    return x.dtype == torch.float16 and plan.kernel != "gemv" and plan.input in ("", "f16")
+    return dtype == torch.float16 and plan.kernel != "gemv" and plan.input in ("", "f16")
 
 
 def _fake_quantize(x: Tensor, precision: str, layout: str) -> Tensor:

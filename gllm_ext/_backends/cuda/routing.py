@@ -1,30 +1,26 @@
-"""Sorts tokens by expert, and pads each expert's tokens to whole tiles, as vLLM's `moe_align_block_size` does.
+"""Sorts the choices of experts, and pads each expert's to whole tiles, as vLLM's `moe_align_block_size` does.
 
 No size depends on the routing, so nothing waits for the device.
 """
 
-from typing import NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 
-class SortedTokens(NamedTuple):
-    experts: Tensor  # Each tile has an expert. An unused tile's is past the last one.
-    tokens: Tensor  # Each slot of each tile has a token. Padding repeats token 0.
-    slots: Tensor  # Each token has a slot.
+class SortedChoices:
+    """Gives each choice a row. csrc/cuda/ops/choice.h says what the three arrays hold."""
 
+    def __init__(self, kernels: Any, ids: Tensor, experts: int, top_k: int, tile_tokens: int, use_pdl: bool) -> None:
+        choices = ids.numel()
+        rows = (choices + min(experts, choices) * (tile_tokens - 1)) // tile_tokens * tile_tokens
+        arrays = ids.new_empty(2 * rows + choices).split_with_sizes([rows, rows, choices])
+        kernels.sort_choices(ids, experts, top_k, tile_tokens, *arrays, use_pdl)
+        self.expert_of_row, self.token_of_row, self.row_of_choice = arrays
+        self._by_tile: dict[int, Tensor] = {}
 
-def sort_into_tiles(ids: Tensor, experts: int, tile_tokens: int) -> SortedTokens:
-    """`ids` go up to `experts`, which stands for none."""
-    counts = ids.new_zeros(experts + 1).scatter_add_(0, ids, torch.ones_like(ids))
-    tiles = (counts + tile_tokens - 1) // tile_tokens
-    max_tiles = len(ids) // tile_tokens + min(experts + 1, len(ids))
-    padding = tiles * tile_tokens - counts
-    sorted_ids, tokens = ids.sort(stable=True)
-    slots = torch.arange(len(ids), device=ids.device) + (padding.cumsum(0) - padding)[sorted_ids]
-    return SortedTokens(
-        torch.searchsorted(tiles.cumsum(0), torch.arange(max_tiles, device=ids.device), right=True),
-        ids.new_zeros(max_tiles * tile_tokens).scatter_(0, slots, tokens),
-        torch.empty_like(ids).scatter_(0, tokens, slots),
-    )
+    def expert_of_tile(self, tile_tokens: int) -> Tensor:
+        """`tile_tokens` must divide that of the sort. A tile of nothing but padding has no expert."""
+        if tile_tokens not in self._by_tile:
+            self._by_tile[tile_tokens] = self.expert_of_row[::tile_tokens].contiguous()
+        return self._by_tile[tile_tokens]

@@ -4,7 +4,8 @@ A few tokens go through joined GEMVs, which also do the norms, the gate and the 
 that the planner chooses, with the small operators as kernels of their own.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from gllm_ext._backends import Weight
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda.paged import SPLIT_KV_BLOCKS_PER_SM
 from gllm_ext._backends.cuda.planner import forced_path, plan_for, target_of
+from gllm_ext._backends.cuda.routing import SortedChoices
 from gllm_ext._backends.interface import Routing
 from gllm_ext._core.options import FORMAT_OF_DTYPE
 from gllm_ext._formats.kv_pages import dequantized
@@ -38,6 +40,9 @@ class Launcher:
         self._joins = program.is_exact and self._prefers_gemv()
         self._dtype = cuda.gemv_dtype(program.dtype) if self._joins else program.dtype
         self._aliases: dict[int, Tensor] = {}
+        # All layers use the same few views and sizes of matmul, and the host must stay ahead of the GPU.
+        self._views: dict[op.View, Tensor] = {}
+        self._linears: dict[Hashable, cuda.Linear] = {}
         self._deferred: dict[int, tuple[Tensor, int, float] | None] = {}
         """A buffer that is listed here still lacks the normalizer of an RMS norm."""
 
@@ -107,6 +112,11 @@ class Launcher:
                 raise AssertionError(f"no kernel does a {type(each).__name__} alone")
 
     def _at(self, view: op.View) -> Tensor:
+        if (tensor := self._views.get(view)) is None:
+            tensor = self._views[view] = self._new_view(view)
+        return tensor
+
+    def _new_view(self, view: op.View) -> Tensor:
         if (buffer := self._aliases.get(view.buffer)) is None:
             dtype = torch.float32 if view.buffer in self._program.residuals else self._dtype
             buffer = self._workspace.get(view.buffer, (self._tokens, self._program.widths[view.buffer]), dtype)
@@ -186,8 +196,10 @@ class Launcher:
         if matmuls.gate is not None:
             outs[1] = self._workspace.get(("up", outs[0].shape[1]), outs[0].shape, self._dtype)
         for each, out in zip(matmuls.projections, outs, strict=True):
-            weight, bias = self._weight(each.weight), self._optional(each.bias)
-            cuda.linear(self._at(each.x), weight, bias, None, each.precision, out)
+            x, key = self._at(each.x), (each.x, each.weight[1:], each.precision)
+            if (linear := self._linears.get(key)) is None:
+                linear = self._linears[key] = cuda.prepared_linear(x, self._weight(each.weight), each.precision)
+            linear(x, self._tensors[each.weight.tensor], self._optional(each.bias), out)
         if matmuls.gate is not None:
             self._gate(matmuls.gate, outs[0], outs[1], outs[0])
 
@@ -268,36 +280,49 @@ class Launcher:
             self._add_norm(then, experts.sharded.forward(x.to(self._program.dtype), ids, weights))
             return
 
-        slots, (gate_bias, up_bias, down_bias) = ids.numel(), map(self._optional, experts.biases)
-        gated = self._at(experts.gated).view(-1, experts.gate.rows)[:slots]
-        products = self._at(experts.products).view(slots, -1)
+        products = self._at(experts.products).view(ids.numel(), -1)
         # If few tokens share an expert, sorting them would not pay.
-        is_sparse = slots <= count and experts.precision in EXACT and x.dtype == cuda.gemv_dtype(x.dtype)
-        joins = self._joins or is_sparse
+        is_sparse = ids.numel() <= count and experts.precision in EXACT and x.dtype == cuda.gemv_dtype(x.dtype)
+        if self._joins or is_sparse:
+            self._joined_experts(experts, x, ids, products)
+        else:
+            self._sorted_experts(experts, x, ids, products)
+        if (down_bias := self._optional(experts.biases[2])) is not None:
+            self._gate("identity", products, None, products, biases=(ids, count, down_bias, None))
+        self._add_norm(then, products, weights)
+
+    def _joined_experts(self, experts: op.Experts, x: Tensor, ids: Tensor, products: Tensor) -> None:
+        count, gated = experts.logits.columns, self._at(experts.gated).view(-1, experts.gate.rows)[: len(products)]
         # The GEMV's epilogue has only the plain gates.
-        is_gate_joined = joins and experts.clamped is None and gate_bias is None and up_bias is None
+        is_gate_joined = experts.clamped is None and experts.biases[0] is None and experts.biases[1] is None
         up = gated if is_gate_joined else self._workspace.get(("up of experts", *gated.shape), gated.shape, gated.dtype)
 
         def multiply(x: Tensor, pairs: list[tuple[op.Matrix, Tensor]], gate: str | None, deferred: Any) -> None:
-            if joins:
-                matrices = [self._joined_fields(weight, x, out) for weight, out in pairs]
-                self._kernels.joined_gemv(matrices, gate, False, (ids, count), deferred, None, None, self._use_pdl)
-                return
-            for weight, out in pairs:
-                cuda.grouped_linear(
-                    x, self._weight(weight), count, ids.flatten(), slots // len(x), experts.precision, out
-                )
+            matrices = [self._joined_fields(weight, x, out) for weight, out in pairs]
+            self._kernels.joined_gemv(matrices, gate, False, (ids, count), deferred, None, None, self._use_pdl)
 
         deferred = self._deferred.get(experts.x.buffer)
         multiply(x, [(experts.gate, gated), (experts.up, up)], experts.activation if is_gate_joined else None, deferred)
         if not is_gate_joined:
-            self._gate(
-                experts.activation, gated, up, gated, biases=(ids, count, gate_bias, up_bias), clamped=experts.clamped
-            )
+            self._gate_experts(experts, gated, up, ids)
         multiply(gated, [(experts.down, products)], None, None)
-        if down_bias is not None:
-            self._gate("identity", products, None, products, biases=(ids, count, down_bias, None))
-        self._add_norm(then, products, weights)
+
+    def _sorted_experts(self, experts: op.Experts, x: Tensor, ids: Tensor, products: Tensor) -> None:
+        """The rows stay sorted through all three matmuls."""
+        count = experts.logits.columns
+        gate, up, down = (
+            cuda.GroupedLinear(self._weight(matrix), count, ids.numel(), x.dtype, experts.precision)
+            for matrix in (experts.gate, experts.up, experts.down)
+        )
+        tile_tokens = math.lcm(gate.tile_tokens, up.tile_tokens, down.tile_tokens)
+        choices = SortedChoices(self._kernels, ids, count, experts.routing.top_k, tile_tokens, self._use_pdl)
+        x = x.index_select(0, choices.token_of_row)
+        self._gate_experts(experts, gated := gate(x, choices), up(x, choices), choices.expert_of_row)
+        torch.index_select(down(gated, choices), 0, choices.row_of_choice, out=products)
+
+    def _gate_experts(self, experts: op.Experts, gated: Tensor, up: Tensor, ids: Tensor) -> None:
+        biases = ids, experts.logits.columns, self._optional(experts.biases[0]), self._optional(experts.biases[1])
+        self._gate(experts.activation, gated, up, gated, biases=biases, clamped=experts.clamped)
 
     def _rotate(self, rotation: Rotation) -> None:
         program, (norm, rotate) = self._program, rotation
@@ -359,5 +384,7 @@ class Launcher:
             rows = self._at(source)
             self._aliases[destination.buffer] = rows if self._outputs is None else rows.index_select(0, self._outputs)
         self._tokens = len(self._aliases[op.RESULT])
+        self._views.clear()
+        self._linears.clear()
         if self._outputs is not None and self._program.attends_to_outputs:
             self._segments = self._batch.output_segments()
