@@ -1,6 +1,10 @@
 import os
 import re
 
+# OpenMP reads this when torch is imported. If idle threads spin while another process is busy, each parallel region
+# waits for the scheduler, and tests of many small operations take up to 100 times as long.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 
