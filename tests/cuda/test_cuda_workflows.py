@@ -9,6 +9,7 @@ import transformers
 
 import gllm_ext
 from gllm_ext._cli import main
+from gllm_ext._models.plan.cuda.executor import CudaExecutor
 from support.card_models import assert_near, expecting_plans, in_pieces
 from support.small_models import gguf_file, k_quant_file
 from support.tiers import GREEDY, assert_close, folder_of, transformers_own
@@ -157,6 +158,33 @@ def test_a_mixture_of_experts(batch, dtype, tolerance):
         logits = in_pieces(load(folder_of("qwen3_moe"), GPU, quantize="q8_0", dtype=dtype), ids, [37, 1, 1, 1])
     errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert (errors.max() if dtype == torch.float32 else errors.median(0).values.median()) < tolerance
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_host_waits_only_for_the_tokens_once_the_prompt_is_under_way(monkeypatch):
+    """Any other wait would hold the first token back until the step after it has ended."""
+
+    class Streamer(list):
+        def put(self, tokens):
+            self.append(tokens)
+            if len(self) == 3:
+                torch.cuda.set_sync_debug_mode("default")
+
+        def end(self):
+            pass
+
+    def run(*arguments, original=CudaExecutor.run):
+        torch.cuda.set_sync_debug_mode("error")
+        original(*arguments)
+
+    model, ids = load(gguf_file(), GPU), token_ids(1, 64).to(GPU)
+    options = GREEDY | {"eos_token_id": 0, "pad_token_id": 0}
+    expected = model.generate(ids, **options)
+    monkeypatch.setattr(CudaExecutor, "run", run)
+    try:
+        assert torch.equal(model.generate(ids, streamer=Streamer(), **options), expected)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_the_generate_command(capsys):

@@ -89,9 +89,10 @@ class Generation:
             raise UnplannableError("generate is traced, or is kept in step with other processes")
         self._model, self._ids, self._config, self._kwargs = model, input_ids, config, model_kwargs
         self._runner: Runner | None = None
+        self._has_plain_inputs = False
         with suppress(UnplannableError):
             self._padding = self._checked_padding()
-            self._runner = runner_with_head(model, input_ids) if is_eager else None
+            self._has_plain_inputs = is_eager
         self._criteria, self._streamer = stopping_criteria, streamer
         shows_scores = bool(config.return_dict_in_generate and config.output_scores)
         self._sampler = Sampler(logits_processor, do_sample=config.do_sample, shows_scores=shows_scores)
@@ -122,9 +123,16 @@ class Generation:
         records: dict[str, Any] = {
             name: () for name in _RECORDS if config.return_dict_in_generate and getattr(config, f"output_{name}")
         }
+        # Reading these later would wait for the GPU. What needs no reading comes after the prompt, while the GPU works.
+        self._host_ids = self._ids.cpu()
+        for criterion in self._criteria:
+            if type(criterion) is hf.EosTokenCriteria:
+                criterion.eos_token_id = criterion.eos_token_id.cpu()
         logits = self._logits_of(
             self._model._prefill(self._ids, config, self._kwargs, is_first_iteration=not config.is_assistant)
         )
+        with suppress(UnplannableError):
+            self._runner = runner_with_head(self._model, self._ids) if self._has_plain_inputs else None
         if records or (opened := self._cache_for_running_ahead()) is None:
             ids = self._run_in_step(logits, records)
         else:
@@ -196,7 +204,7 @@ class Generation:
         sampler.set_softcap(
             softcap_of(self._model) or 0.0
         )  # The first logits came from the model, which has capped them.
-        following, ids = sampler.download(), self._ids.cpu()
+        following, ids = sampler.download(), self._host_ids
         while True:
             tokens, length = following, length + 1
             sampler.prepare(length)

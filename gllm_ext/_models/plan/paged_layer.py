@@ -30,6 +30,8 @@ def new_pool(layer: KvLayer, pages: int, kind: CacheType, device: torch.device) 
     shape = 1 if layer.latent_dim else 2, layer.num_kv_heads, pages, PAGE_TOKENS, row_size(layer.head_dim, dtype)
     with torch.inference_mode(False):  # A cache that inference mode made may go on outside it.
         pool: Tensor = torch.empty(shape, dtype=dtype, device=device)
+    if pages == 0:
+        return pool
     if pool.is_cpu:
         _native.ask_for_huge_pages(pool.view(torch.uint8))
     return pool.zero_()
@@ -37,7 +39,8 @@ def new_pool(layer: KvLayer, pages: int, kind: CacheType, device: torch.device) 
 
 def grown_pool(pool: Tensor, layer: KvLayer, pages: int) -> Tensor:
     grown = new_pool(layer, pages, pool.dtype if pool.is_floating_point() else "q8_0", pool.device)
-    grown[:, :, : pool.shape[2]] = pool
+    if held := pool.shape[2]:
+        grown[:, :, :held] = pool
     return grown
 
 
