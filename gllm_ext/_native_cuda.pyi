@@ -156,6 +156,7 @@ def attention(
     sinks: Tensor | None,
     out: Tensor,
     workspace: Tensor | None,
+    use_pdl: bool,
     /,
 ) -> None: ...
 def elementwise(function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor, /) -> None: ...
@@ -228,7 +229,7 @@ def layer_addresses(
     pool: Tensor, table: Tensor, cos: Tensor, sin: Tensor, layer: _Layer, /, value_dim: int = 0
 ) -> list[int]: ...
 def rope_append(
-    q: Tensor, layer: _Layer, segments: _Segments, addresses: Tensor, appended: _Appended, /, value_dim: int = 0
+    q: Tensor, layer: _Layer, segments: _Segments, addresses: Tensor, appended: _Appended, use_pdl: bool, /, value_dim: int = 0
 ) -> None: ...
 def paged_decode(
     q: Tensor,
@@ -252,6 +253,7 @@ def paged_prefill(
     pool: Tensor,
     table: Tensor,
     out: Tensor,
+    use_pdl: bool,
     /,
     sinks: Tensor | None = None,
     value_dim: int = 0,

@@ -8,7 +8,7 @@ from support.attention import BF16, F16, F32, EveryDevice, assert_attends, opera
 from support.cards import EmulatedCard
 
 PREFILL, DECODE, MERGE = "prefill_attention_kernel", "decode_attention_kernel", "merge_states_kernel"
-LARGE_HEAD = "large_head_attention_kernel"
+LARGE_HEAD, WGMMA = "large_head_attention_kernel", "wgmma_prefill_kernel"
 
 
 def run(card, q, k, v, *, view=lambda x: x, mask=None, key_lengths=None, sinks=None, **options):
@@ -18,13 +18,15 @@ def run(card, q, k, v, *, view=lambda x: x, mask=None, key_lengths=None, sinks=N
     return card.run(attend, q, k, v, mask, key_lengths, sinks)
 
 
-def kernel_for(sm, q, v):
+def kernel_for(sm, q, v, mask=None):
     is_aligned = q.stride(3) != 1 or all(size % 8 == 0 for size in (q.storage_offset(), *q.stride()[:3]))
     if sm < {F16: 75, BF16: 80}.get(q.dtype, 1000) or not is_aligned or q.shape[3] % 8 or v.shape[3] % 8:
         return DECODE
     if max(q.shape[3], v.shape[3]) > 256:
         return LARGE_HEAD if v.shape[3] <= 512 else DECODE
-    return PREFILL if q.shape[2] > 8 else DECODE
+    if q.shape[2] <= 8:
+        return DECODE
+    return WGMMA if sm == 90 and mask is None and v.shape[2] > 0 else PREFILL
 
 
 class TestEachCard(EveryDevice):
@@ -33,7 +35,7 @@ class TestEachCard(EveryDevice):
         def emulate(q, k, v, view=lambda x: x, **options):
             sm, early = card.gpu.sm, EmulatedCard(card.gpu.sm)
             result = run(early, q, k, v, view=view, **options)
-            if (kernel := kernel_for(sm, view(q), view(v))) == DECODE:
+            if (kernel := kernel_for(sm, view(q), view(v), options.get("mask"))) == DECODE:
                 assert early.kernels() in ([[DECODE], [DECODE, MERGE]] if q.numel() else [[]])
                 return result
             assert early.kernels() in ([kernel], [LARGE_HEAD, MERGE])

@@ -25,7 +25,7 @@ int64_t attention_workspace(py::handle q, py::handle k, py::handle v, py::handle
 }
 
 void attention(py::handle q, py::handle k, py::handle v, py::handle mask, py::handle key_lengths, bool is_causal,
-               float scale, int64_t window, float softcap, py::handle sinks, py::handle out, py::handle workspace) {
+               float scale, int64_t window, float softcap, py::handle sinks, py::handle out, py::handle workspace, bool use_pdl) {
   const Device device = device_of(q, "q");
   const Attention call =
       view_attention(q, k, v, mask, key_lengths, is_causal, scale, window, softcap, sinks, out, device);
@@ -36,7 +36,7 @@ void attention(py::handle q, py::handle k, py::handle v, py::handle mask, py::ha
     if (view.dtype() != DType::f32) throw py::type_error("workspace must be float32");
     floats = view.expect_size(count).data<float>();
   }
-  launch_on(device, [&](const cuda::Stream& stream) { cuda::attention(call, floats, stream); });
+  launch_on(device, [&](const cuda::Stream& stream) { cuda::attention(call, floats, use_pdl, stream); });
 }
 
 }  // namespace

@@ -137,11 +137,11 @@ std::array<int64_t, kAddressWords> layer_addresses(py::handle pool, py::handle t
 }
 
 void rope_append(py::handle q, const LayerFields& layer, const SegmentFields& segments, py::handle addresses,
-                 const AppendFields& appended, int64_t value_dim) {
+                 const AppendFields& appended, bool use_pdl, int64_t value_dim) {
   StepView view(q, layer, segments, value_dim);
   view.set_addresses(addresses);
   view.set_appended(appended);
-  launch_on(view.device, [&](const cuda::Stream& stream) { cuda::rope_append(view.call, view.tokens, stream); });
+  launch_on(view.device, [&](const cuda::Stream& stream) { cuda::rope_append(view.call, view.tokens, use_pdl, stream); });
 }
 
 // `states` should have kSplitKvFloats for each counter, or kLargeHeadSplitKvFloats for large heads.
@@ -167,16 +167,17 @@ bool has_paged_prefill(std::string_view type, int64_t head_dim, int64_t queries,
 }
 
 void paged_prefill(py::handle q, const LayerFields& layer, const SegmentFields& segments, py::handle pool,
-                   py::handle table, py::handle out, py::handle sinks, int64_t value_dim) {
+                   py::handle table, py::handle out, bool use_pdl, py::handle sinks, int64_t value_dim) {
   StepView view(q, layer, segments, value_dim);
   view.set_results(out, sinks);
   const cuda::LayerAddresses pages = view_pages(pool, table, layer, value_dim, view.device);
   Attention call = view.call.attention;
-  call.k = {pages.pool, call.k.type, 0, pages.pool_pages * kPageTokens * call.head_dim, call.head_dim};
+  call.keys = pages.pool_pages * kPageTokens;
+  call.k = {pages.pool, call.k.type, 0, call.keys * call.head_dim, call.head_dim};
   call.v = call.k;
   if (value_dim == 0) call.v.data = pages.pool + call.num_kv_heads * call.k.head_stride * cuda::bytes_of(call.k.type);
   const cuda::Paging paging = {view.call.segments, pages.table, pages.table_stride};
-  launch_on(view.device, [&](const cuda::Stream& stream) { cuda::paged_prefill_attention(call, paging, stream); });
+  launch_on(view.device, [&](const cuda::Stream& stream) { cuda::paged_prefill_attention(call, paging, view.tokens, use_pdl, stream); });
 }
 
 }  // namespace
@@ -189,10 +190,10 @@ void define_cuda_paged_attention(py::module_& module) {
   const py::arg any;
   const py::arg_v sinks = py::arg("sinks") = py::none(), value_dim = py::arg("value_dim") = 0;
   module.def("layer_addresses", layer_addresses, any, any, any, any, any, value_dim);
-  module.def("rope_append", rope_append, any, any, any, any, any, value_dim);
+  module.def("rope_append", rope_append, any, any, any, any, any, any, value_dim);
   module.def("paged_decode", paged_decode, any, any, any, any, any, any, any, any, any, sinks, value_dim);
   module.def("has_paged_prefill", has_paged_prefill);
-  module.def("paged_prefill", paged_prefill, any, any, any, any, any, any, sinks, value_dim);
+  module.def("paged_prefill", paged_prefill, any, any, any, any, any, any, any, sinks, value_dim);
 }
 
 }  // namespace gllm::bindings

@@ -98,13 +98,45 @@ LargeHeadLaunch dense_large_head_launch(const Attention& call, const Stream& str
 
 // This kernel does not append, so another goes first. No length is known here, since a graph replays the launch.
 void paged_large_head_attention(const PagedAttention& call, SplitKvWorkspace workspace, const Stream& stream) {
-  if (call.new_keys.data != nullptr) rope_append(call, call.attention.batch, stream);
+  if (call.new_keys.data != nullptr) rope_append(call, call.attention.batch, /*use_pdl=*/false, stream);
   LargeHeadLaunch launch(call.attention, workspace.floats / floats_of_states(call.attention, 1), stream);
   launch.grid.are_values_in_keys = call.attention.value_dim != 0;
   launch.run(call, workspace.states, stream);
 }
 
-void prefill_attention(const Attention& call, const Paging& paging, const Stream& stream) {
+// That kernel reads no mask, and a tensor map cannot be empty.
+bool suits_wgmma_prefill(const Attention& call, const Stream& stream) {
+  return stream.sm() == 90 && call.mask.data == nullptr && call.keys > 0;
+}
+
+// Pages and ragged queries have no batch axis.
+void wgmma_prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl,
+                             const Stream& stream) {
+  const int64_t batch = paging.segments != nullptr ? 1 : call.batch;
+  const auto map = [&](const Heads& tensor, int64_t heads, int64_t count, int64_t dim) {
+    return map_heads(tensor.data, 2 * dim, {count, heads, batch},
+                     {2 * tensor.token_stride, 2 * tensor.head_stride, 2 * tensor.batch_stride},
+                     wgmma_prefill::kBoxTokens);
+  };
+  const wgmma_prefill::TensorMaps maps = {map(call.q, call.heads, tokens, call.head_dim),
+                                          map(call.k, call.num_kv_heads, call.keys, call.head_dim),
+                                          map(call.v, call.num_kv_heads, call.keys, call.value_size())};
+  const int variant = getenv("AV") ? atoi(getenv("AV")) : 0;
+  const wgmma_prefill::TileConfig config =
+      wgmma_prefill::tile_config_of(prefill::dim_of(call.head_dim, call.value_size()), variant);
+  const int64_t work_tiles = call.batch * call.heads * ceil_div(call.queries, config.queries());
+  if (work_tiles > std::numeric_limits<int32_t>::max()) throw std::length_error("the tensor is too large to launch");
+  stream.launch(instances::wgmma_prefill(call.q.type, config.dim, variant),
+                {.blocks = std::min<int64_t>(work_tiles, stream.sm_count()),
+                 .threads = config.threads(),
+                 .smem_bytes = config.smem_bytes(),
+                 .use_pdl = use_pdl},
+                call, paging, maps);
+}
+
+// q has so many tokens along its axis of tokens.
+void prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl, const Stream& stream) {
+  if (suits_wgmma_prefill(call, stream)) return wgmma_prefill_attention(call, paging, tokens, use_pdl, stream);
   const prefill::TileConfig config =
       prefill::tile_config_of(prefill::dim_of(call.head_dim, call.value_size()), stream.sm());
   const int64_t blocks = call.batch * call.heads * ceil_div(call.queries, config.queries());
@@ -145,6 +177,21 @@ void decode_attention(const Attention& call, float* workspace, const Stream& str
   merge_states(call, nullptr, workspace, split_kv.splits, stream);
 }
 
+// A head stays in registers if it is whole pairs of aligned vecs, in the same 16-bit type throughout.
+int append_lanes_of(const PagedAttention& call) {
+  const Attention& sizes = call.attention;
+  const DType type = sizes.q.type;
+  const auto is_aligned = [](const void* data) { return reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0; };
+  const auto suits = [&](const Rows& rows) {
+    return rows.data == nullptr || (rows.type == type && is_aligned(rows.data) && rows.stride % kVecElems == 0);
+  };
+  const auto lanes = static_cast<unsigned>(sizes.head_dim / (2 * kVecElems));
+  const bool has_pairs_of_vecs = sizes.head_dim % (2 * kVecElems) == 0 && lanes <= kLanes &&
+                                 has_aligned_vecs(sizes.q, sizes.head_dim) && suits(call.new_keys) &&
+                                 suits(call.new_values) && is_aligned(call.q_norm.data) && is_aligned(call.k_norm.data);
+  return has_pairs_of_vecs && type != DType::f32 && sizes.k.type == type ? static_cast<int>(std::bit_ceil(lanes)) : 0;
+}
+
 }  // namespace
 
 int64_t attention_workspace(const Attention& call, const Stream& stream) {
@@ -155,12 +202,12 @@ int64_t attention_workspace(const Attention& call, const Stream& stream) {
   return splits > 1 ? floats_of_states(call, splits) : 0;
 }
 
-void attention(const Attention& call, float* workspace, const Stream& stream) {
+void attention(const Attention& call, float* workspace, bool use_pdl, const Stream& stream) {
   // Kernels count the rows of a sequence in 32 bits.
   if (call.heads * call.queries > std::numeric_limits<int32_t>::max()) {
     throw std::length_error("on CUDA a sequence has fewer than 2^31 pairs of head and query");
   }
-  if (is_prefill(call, stream)) return prefill_attention(call, {}, stream);
+  if (is_prefill(call, stream)) return prefill_attention(call, {}, call.queries, use_pdl, stream);
   if (!suits_large_head_kernel(call, call.q.type, stream)) return decode_attention(call, workspace, stream);
   PagedAttention dense;
   dense.attention = call;
@@ -172,11 +219,11 @@ bool has_paged_prefill(DType type, int64_t head_dim, int64_t queries, int sm) {
          has_mma(type, sm);
 }
 
-void paged_prefill_attention(const Attention& call, const Paging& paging, const Stream& stream) {
+void paged_prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl, const Stream& stream) {
   if (call.k.type != call.q.type || call.out.type != call.q.type || !is_prefill(call, stream)) {
     throw std::invalid_argument("the prefill kernel does not take these queries and pages");
   }
-  prefill_attention(call, paging, stream);
+  prefill_attention(call, paging, tokens, use_pdl, stream);
 }
 
 void paged_decode_attention(const PagedAttention& call, SplitKvWorkspace workspace, bool use_pdl,
@@ -197,9 +244,11 @@ void paged_decode_attention(const PagedAttention& call, SplitKvWorkspace workspa
                 {.blocks = items * splits, .threads = decode::kThreads, .use_pdl = use_pdl}, call, split_kv, workspace);
 }
 
-void rope_append(const PagedAttention& call, int64_t tokens, const Stream& stream) {
-  const int64_t warps = tokens * (call.attention.heads + 2 * call.attention.num_kv_heads);
-  stream.launch(instances::rope_append(), {ceil_div(warps, decode::kWarps), decode::kThreads}, call, warps);
+void rope_append(const PagedAttention& call, int64_t tokens, bool use_pdl, const Stream& stream) {
+  const int lanes = append_lanes_of(call), block_heads = lanes != 0 ? append::kLaneHeads * append::kThreads / lanes : append::kWarps;
+  const int64_t token_blocks = ceil_div(call.attention.heads + 2 * call.attention.num_kv_heads, block_heads);
+  stream.launch(instances::rope_append(), {.blocks = tokens * token_blocks, .threads = append::kThreads, .use_pdl = use_pdl}, call,
+                {static_cast<uint32_t>(token_blocks), static_cast<uint32_t>(block_heads), lanes});
 }
 
 }  // namespace gllm::cuda

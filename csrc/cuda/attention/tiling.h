@@ -58,6 +58,20 @@ constexpr int paged_rows_of(int max_dim) { return max_dim > kMaxSmallDim ? kLarg
 
 }  // namespace decode
 
+namespace append {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * kLanes;
+inline constexpr int kLaneHeads = 3;  // A lane loads its vecs of so many heads before it waits for any.
+
+struct Grid {
+  uint32_t token_blocks;
+  uint32_t block_heads;
+  int head_lanes;  // This power of two covers a head with two vecs each. With 0, heads cannot be moved in vecs.
+};
+
+}  // namespace append
+
 namespace prefill {
 
 inline constexpr int kWarps = 4;

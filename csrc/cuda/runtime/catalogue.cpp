@@ -93,7 +93,9 @@ std::vector<CatalogueEntry> catalogue(int sm) {
       all.push_back({instances::large_head_attention(type, dim), "", name, dim});
     for (const int dim : prefill::kHeadDims) {
       // Heads of 192 may need either of the two largest kernels, depending on their values.
-      all.push_back({instances::prefill_attention(type, dim), "", name, dim > 128 ? kMaxSmallDim : dim});
+      const int head_dim = dim > 128 ? kMaxSmallDim : dim;
+      all.push_back({instances::prefill_attention(type, dim), "", name, head_dim});
+      if (sm == 90) all.push_back({instances::wgmma_prefill(type, dim, 0), "", name, head_dim});
     }
   }
   for (FormatId format = 0; format < kFormatCount; ++format) add_format(all, sm, format);

@@ -5,6 +5,7 @@
 
 #include "cuda/attention/paged.h"
 #include "cuda/attention/tiling.h"
+#include "cuda/attention/wgmma_prefill.h"
 #include "cuda/dequant/repack.h"
 #include "cuda/gemm/activations.h"
 #include "cuda/gemm/params.h"
@@ -87,6 +88,10 @@ inline Kernel<Attention, Paging> prefill_attention(DType type, int head_dim) {
   return Kernel<Attention, Paging>("attention/prefill.cu", "prefill_attention_kernel", {type, head_dim})
       .with_max_smem();
 }
+inline Kernel<Attention, Paging, cuda::wgmma_prefill::TensorMaps> wgmma_prefill(DType type, int head_dim, int variant) {
+  using Prefill = Kernel<Attention, Paging, cuda::wgmma_prefill::TensorMaps>;
+  return Prefill("attention/wgmma_prefill.cu", "wgmma_prefill_kernel", {type, head_dim, variant}).with_max_smem();
+}
 inline Kernel<Attention, cuda::decode::SplitKv, float*> decode_attention(DType type, int rows,
                                                                          int max_dim = kMaxSmallDim) {
   return {"attention/decode.cu", "decode_attention_kernel", {type, rows, max_dim}};
@@ -103,7 +108,7 @@ inline Kernel<PagedAttention, large_head::Grid, float*> large_head_attention(DTy
                                                           {cache, dim})
       .with_max_smem();
 }
-inline Kernel<PagedAttention, int64_t> rope_append() { return {"attention/append.cu", "rope_append_kernel"}; }
+inline Kernel<PagedAttention, append::Grid> rope_append() { return {"attention/append.cu", "rope_append_kernel"}; }
 
 inline Kernel<Elementwise, int64_t> elementwise() { return {"ops/elementwise.cu", "elementwise_kernel"}; }
 inline Kernel<Rope> rope() { return {"ops/elementwise.cu", "rope_kernel"}; }

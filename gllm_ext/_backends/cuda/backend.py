@@ -146,7 +146,8 @@ def attention(
 ) -> None:
     kernels, arguments = native(), (q, k, v, mask, key_lengths, causal, scale, window, softcap, sinks, out)
     floats = kernels.attention_workspace(*arguments)
-    kernels.attention(*arguments, q.new_empty(floats, dtype=torch.float32) if floats else None)
+    workspace = q.new_empty(floats, dtype=torch.float32) if floats else None
+    kernels.attention(*arguments, workspace, uses_pdl(kernels.describe_device(q)[0]))
 
 
 def append_kv(k: Tensor, v: Tensor | None, pages: Tensor, slots: Tensor) -> None:

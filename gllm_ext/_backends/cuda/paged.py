@@ -32,7 +32,7 @@ def append_kv(kernels: Any, k: Tensor, v: Tensor | None, pages: Tensor, slots: T
     k, v, value_dim = (k.flatten(1), None, head_dim) if v is None else (k.flatten(1), v.flatten(1), 0)
     addresses = _addresses(kernels, pages, table, layer, value_dim)
     no_queries = torch.zeros_like(k)  # The kernel also rotates queries, and cannot be told to leave that out.
-    kernels.rope_append(no_queries, layer, (segments, 1), addresses, (k, v, None, None), value_dim)
+    kernels.rope_append(no_queries, layer, (segments, 1), addresses, (k, v, None, None), False, value_dim)
 
 
 def paged_attention(
@@ -75,7 +75,7 @@ def paged_attention(
     if (is_prefill or is_large) and q.data_ptr() % kernels.ALIGNMENT:
         q = q.clone()
     if is_prefill:
-        kernels.paged_prefill(q, layer, segments, pages, table, out, sinks, value_dim)
+        kernels.paged_prefill(q, layer, segments, pages, table, out, False, sinks, value_dim)
         return
     blocks = SPLIT_KV_BLOCKS_PER_SM * sm_count
     floats = kernels.LARGE_HEAD_SPLIT_KV_FLOATS if is_large else kernels.SPLIT_KV_FLOATS

@@ -319,7 +319,7 @@ class Launcher:
         if append is not None:
             appended = self._at(append.k), self._at_optional(append.v), *map(self._norm_fields, (q_norm, k_norm))
             if not batch.is_decode:
-                kernels.rope_append(q, fields, segments, addresses, appended, layer.latent_dim)
+                kernels.rope_append(q, fields, segments, addresses, appended, self._use_pdl, layer.latent_dim)
                 appended = None
         has_whole_vecs = layer.latent_dim * q.itemsize % kernels.ALIGNMENT == 0
         if has_whole_vecs and kernels.has_paged_prefill(
@@ -330,7 +330,7 @@ class Launcher:
                 pool = dequantized(pool[:, :, table.flatten().clamp(min=0)], layer.head_dim).to(q.dtype).contiguous()
                 table = torch.arange(table.numel(), dtype=table.dtype, device=table.device).view(table.shape)
                 fields = layer_fields(layer, pool, attend.scale, attend.softcap)
-            kernels.paged_prefill(q, fields, segments, pool, table, out, *options)
+            kernels.paged_prefill(q, fields, segments, pool, table, out, self._use_pdl, *options)
             return
         blocks, is_large = SPLIT_KV_BLOCKS_PER_SM * self._sm_count, layer.head_dim > kernels.MAX_SMALL_HEAD_DIM
         floats = kernels.LARGE_HEAD_SPLIT_KV_FLOATS if is_large else kernels.SPLIT_KV_FLOATS

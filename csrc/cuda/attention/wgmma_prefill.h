@@ -1,0 +1,54 @@
+// This says how the prefill kernel of SM90 divides its work. The kernel and its launcher both read it from here.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/attention/tiling.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace gllm::cuda::wgmma_prefill {
+
+inline constexpr int kWarpgroupThreads = 4 * kLanes;
+inline constexpr int kWarpgroupQueries = 64;
+
+// TMA copies boxes of one page's tokens, and of as many bytes of each as the swizzle spans.
+inline constexpr int kBoxTokens = kPageTokens;
+inline constexpr int kBoxRowBytes = 128;
+inline constexpr int kBoxBytes = kBoxTokens * kBoxRowBytes;
+inline constexpr int kControlBytes = 1024;  // The barriers and the work tiles lie after the tiles in smem.
+
+constexpr int boxes_across(int dim) { return (2 * dim + kBoxRowBytes - 1) / kBoxRowBytes; }
+
+struct TileConfig {
+  int dim;
+  int value_dim;
+  int keys;
+  int consumers;  // warpgroups
+  int stages;     // of keys, and of values
+  int query_stages;
+  int variant;
+
+  constexpr int queries() const { return consumers * kWarpgroupQueries; }
+  constexpr int threads() const { return (1 + consumers) * kWarpgroupThreads; }
+  constexpr int smem_bytes() const {
+    const int rows = (query_stages * queries() + stages * keys) * boxes_across(dim);
+    return (rows + stages * keys * boxes_across(value_dim)) * kBoxRowBytes + kControlBytes;
+  }
+};
+
+// `dim` is what prefill::dim_of says.
+constexpr TileConfig tile_config_of(int dim, int variant) {
+  const bool alt = variant & 8;
+  if (dim == 64) return {64, 64, 128, alt ? 3 : 2, 4, 2, variant};
+  if (dim <= 128) return {dim, dim, 128, 2, alt ? 3 : 2, alt ? 1 : 2, variant};
+  if (dim == 192) return {192, 128, 128, 2, 2, 1, variant};
+  return {256, 256, 64, 2, 2, 1, variant};
+}
+
+struct TensorMaps {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+};
+
+}  // namespace gllm::cuda::wgmma_prefill
