@@ -60,7 +60,8 @@ def test_ragged_prefill_on_the_tensor_cores(card, name, monkeypatch):
         logits = on_card(card, name, dtype=torch.float16)(**moved(inputs, card), logits_to_keep=12).logits
     assert_near(logits.cpu(), expected, TOLERANCES[torch.float16])
     if hasattr(card, "gpu"):
-        assert ("prefill_attention_kernel" in card.kernels()) == (card.gpu.sm >= 75)
+        kernel = "wgmma_prefill_kernel" if card.gpu.sm == 90 else "prefill_attention_kernel"
+        assert (kernel in card.kernels()) == (card.gpu.sm >= 75)
 
 
 @pytest.mark.parametrize(("dtype", "cache_dtype"), [(torch.float16, "q8_0"), (torch.float32, torch.float16)], ids=str)

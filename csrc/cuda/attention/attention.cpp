@@ -15,7 +15,6 @@ namespace {
 // Up to this many queries a call is bound by reading the KV cache, and the prefill kernel, with one block for each
 // head, would leave most SMs idle.
 constexpr int64_t kMaxDecodeQueries = 8;
-constexpr int kMaxSplits = 64;                  // The merge visits the splits one by one.
 constexpr int64_t kMinLargeHeadSplitKeys = 64;  // With fewer, the states would be as large as the keys.
 
 // Returns whether every row consists of whole, aligned vecs.
@@ -54,10 +53,10 @@ int64_t floats_of_states(const Attention& call, int64_t splits) {
   return call.batch * call.heads * call.queries * splits * state_floats(call.value_size());
 }
 
-void merge_states(const Attention& call, const Segment* segments, const float* states, int splits,
+void merge_states(const Attention& call, const Segment* segments, const float* states, int splits, bool use_pdl,
                   const Stream& stream) {
   if (splits == 1) return;
-  const Stream::Shape shape = {call.batch * call.heads * call.queries, static_cast<int>(call.value_size())};
+  const Stream::Shape shape = {.blocks = call.batch * call.heads * call.queries, .threads = static_cast<int>(ceil_div(call.value_size(), kLanes)) * kLanes, .use_pdl = use_pdl};
   stream.launch(instances::merge_states(), shape, call, segments, states, splits);
 }
 
@@ -78,7 +77,7 @@ struct LargeHeadLaunch {
     stream.launch(instances::large_head_attention(call.attention.k.type, config.dim),
                   {items * grid.splits, groups * large_head::kGroupThreads, config.smem_bytes(groups)}, call, grid,
                   states);
-    merge_states(call.attention, call.segments, states, grid.splits, stream);
+    merge_states(call.attention, call.segments, states, grid.splits, /*use_pdl=*/false, stream);
   }
 
   large_head::TileConfig config;
@@ -150,7 +149,16 @@ int value_lanes_of(const Attention& call) {
   return static_cast<int>(std::bit_ceil(vecs));
 }
 
-int rows_in_block(const Attention& call) {
+// The warp on the tensor cores reads no mask, and takes a head's keys or values for one long page.
+int mma_dim_of(const Attention& call, const Stream& stream) {
+  const bool is_like_a_page = has_aligned_cache(call) && call.value_size() == call.head_dim &&
+                              call.k.token_stride == call.head_dim && call.v.token_stride == call.head_dim;
+  if (!is_like_a_page || call.q.type != call.k.type || call.mask.data != nullptr || getenv("NOMMA")) return 0;
+  return decode::mma_dim_of(call.k.type, call.head_dim, stream.sm());
+}
+
+int rows_in_block(const Attention& call, const Stream& stream) {
+  if (mma_dim_of(call, stream) != 0) return decode::kMaxRows;
   const int64_t rows = call.heads / call.num_kv_heads * call.queries;
   if (has_large_heads(call)) return decode::kLargeHeadRows;
   return !has_aligned_cache(call) ? 4 : rows == 1 ? 1 : rows <= 4 ? 4 : decode::kMaxRows;
@@ -158,23 +166,23 @@ int rows_in_block(const Attention& call) {
 
 decode::SplitKv split_kv_of(const Attention& call, const Stream& stream) {
   const int64_t gqa_group_size = call.heads / call.num_kv_heads,
-                row_blocks = ceil_div(gqa_group_size * call.queries, rows_in_block(call));
+                row_blocks = ceil_div(gqa_group_size * call.queries, rows_in_block(call, stream));
   const int64_t keys = visible_keys(call);
   const int64_t wanted =
-      int64_t{decode::kBlocksPerSm} * stream.sm_count() / (call.batch * call.num_kv_heads * row_blocks);
+      int64_t{getenv("BPS") ? atoi(getenv("BPS")) : decode::kBlocksPerSm} * stream.sm_count() / (call.batch * call.num_kv_heads * row_blocks);
   const int64_t splits = std::clamp<int64_t>(std::min(wanted, ceil_div(keys, decode::kThreads)), 1, kMaxSplits);
   return {static_cast<int>(gqa_group_size), static_cast<int>(row_blocks), static_cast<int>(splits),
-          value_lanes_of(call)};
+          value_lanes_of(call), getenv("PF") ? atoi(getenv("PF")) : 0};
 }
 
-void decode_attention(const Attention& call, float* workspace, const Stream& stream) {
+void decode_attention(const Attention& call, float* workspace, bool use_pdl, const Stream& stream) {
   const decode::SplitKv split_kv = split_kv_of(call, stream);
   const int64_t blocks = call.batch * call.num_kv_heads * split_kv.row_blocks * split_kv.splits;
   const DType type = has_aligned_cache(call) ? call.k.type : decode::kUnaligned;
   const int max_dim = decode::max_dim_of(call.head_dim, call.value_size());
-  stream.launch(instances::decode_attention(type, rows_in_block(call), max_dim), {blocks, decode::kThreads}, call,
+  stream.launch(instances::decode_attention(type, rows_in_block(call, stream), max_dim, mma_dim_of(call, stream)), {.blocks = blocks, .threads = decode::kThreads, .use_pdl = use_pdl}, call,
                 split_kv, workspace);
-  merge_states(call, nullptr, workspace, split_kv.splits, stream);
+  merge_states(call, nullptr, workspace, split_kv.splits, use_pdl, stream);
 }
 
 // A head stays in registers if it is whole pairs of aligned vecs, in the same 16-bit type throughout.
@@ -208,7 +216,7 @@ void attention(const Attention& call, float* workspace, bool use_pdl, const Stre
     throw std::length_error("on CUDA a sequence has fewer than 2^31 pairs of head and query");
   }
   if (is_prefill(call, stream)) return prefill_attention(call, {}, call.queries, use_pdl, stream);
-  if (!suits_large_head_kernel(call, call.q.type, stream)) return decode_attention(call, workspace, stream);
+  if (!suits_large_head_kernel(call, call.q.type, stream)) return decode_attention(call, workspace, use_pdl, stream);
   PagedAttention dense;
   dense.attention = call;
   dense_large_head_launch(call, stream).run(dense, workspace, stream);

@@ -1,5 +1,5 @@
-// This is attention for a few queries, on the FMA units, after Flash-Decoding. It also takes whatever the prefill
-// kernel cannot.
+// This is attention for a few queries, after Flash-Decoding. It has the paged kernel's warps: on the tensor cores
+// where the cache is laid out like one long page, and otherwise on the FMA units, which take whatever no other kernel can.
 //
 // A block takes a few rows of one GQA group, so that it reads each key once for all of them, and one split of the keys
 // that they see. Its warps take that split 32 keys at a time, in turns, and wait for each other only at the end. With
@@ -9,26 +9,27 @@
 //     KV cache  | w0 w1 w2 w3 w0 w1 w2 w3  | w0 w1 w2 w3 w0 w1 w2 w3  |     w: the warp that takes 32 keys
 //                 \__ merged in smem __/     \__ merged in smem __/
 //                            \______ merge_states_kernel ______/
-#include "cuda/attention/decode_warp.cuh"
-#include "cuda/attention/paged.h"
+#include <type_traits>
+
+#include "cuda/attention/mma_warp.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/pdl.cuh"
 
 namespace gllm::cuda {
 
 using namespace decode;
 
-// Returns the number of blocks that the registers of an SM have room for.
-constexpr int resident_blocks(DType type, int rows, int max_dim) {
-  return rows == kMaxRows || max_dim > kMaxSmallDim ? 2 : type == DType::f32 || type == kUnaligned ? 3 : kBlocksPerSm;
-}
-
-template <DType Type, int Rows, int MaxDim>
-__global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim))
+// `Dim` is what mma_dim_of says, or 0 for the FMA units.
+template <DType Type, int Rows, int MaxDim, int Dim>
+__global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim, Dim))
     decode_attention_kernel(const __grid_constant__ Attention call, const SplitKv split_kv, float* workspace) {
   __shared__ SharedStorage<Rows, MaxDim> smem;
   const int head_dim = call.head_dim, value_dim = call.value_size();
   const uint32_t split = blockIdx.x % split_kv.splits, row_block = blockIdx.x / split_kv.splits % split_kv.row_blocks;
   const uint32_t cache = blockIdx.x / split_kv.splits / split_kv.row_blocks, num_kv_heads = call.num_kv_heads;
   const uint32_t batch = cache / num_kv_heads, kv_head = cache % num_kv_heads;
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const Sequence sequence(call, batch);
 
   // The heads of one query are neighbouring rows, so that a block's rows see nearly the same keys.
@@ -39,12 +40,28 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim))
     return kv_head * split_kv.gqa_group_size + (first_row + row) % split_kv.gqa_group_size;
   };
 
+  // The splits divide only the visible keys, so they stay even while a preallocated KV cache fills.
+  const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
+  const int split_keys =
+      (max(seen.end - seen.begin, 0) + split_kv.splits * kLanes - 1) / (split_kv.splits * kLanes) * kLanes;
+  const int begin = seen.begin + split * split_keys, end = min(begin + split_keys, seen.end);
+  const auto prefetch = [&](int key) {
+    if (key >= end) return;
+    for (const Heads* cache : {&call.k, &call.v}) {
+      const int size = bytes_of(cache->type), bytes = size * (cache == &call.k ? head_dim : value_dim);
+      const auto* row = static_cast<const uint8_t*>(cache->data) + cache->offset(batch, kv_head, key) * size;
+#pragma unroll 1
+      for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(row + byte);
+    }
+  };
+  if (split_kv.x & 1) prefetch(begin + threadIdx.x);
+
 #pragma unroll 1
   for (uint32_t row = threadIdx.x / kLanes; row < Rows; row += kWarps) {
     const uint32_t query = query_of(row), head = head_of(row);
     const int64_t start = call.q.offset(batch, head, query);
 #pragma unroll 2
-    for (int column = threadIdx.x % kLanes; column < padded_columns(head_dim); column += kLanes) {
+    for (int column = threadIdx.x % kLanes; column < max(Dim, padded_columns(head_dim)); column += kLanes) {
       smem.queries[row][column] =
           row < rows && column < head_dim ? load_float(call.q.data, call.q.type, start + column) : 0;
     }
@@ -54,16 +71,21 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim))
   }
   __syncthreads();
 
-  // The splits divide only the visible keys, so they stay even while a preallocated KV cache fills.
-  const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
-  const int split_keys =
-      (max(seen.end - seen.begin, 0) + split_kv.splits * kLanes - 1) / (split_kv.splits * kLanes) * kLanes;
-  const int begin = seen.begin + split * split_keys, end = min(begin + split_keys, seen.end);
-  const KvCache<Type> keys = {call.k, call.k.offset(batch, kv_head, 0), head_dim, end - 1};
-  const KvCache<Type> values = {call.v, call.v.offset(batch, kv_head, 0), value_dim, end - 1};
-  Warp<KvCache<Type>, Rows, MaxDim> warp(call, smem, split_kv.value_lanes);
+  const auto reader_of = [&](const Heads& heads, int dim) {
+    const int64_t start = heads.offset(batch, kv_head, 0);
+    if constexpr (Dim == 0) {
+      return KvCache<Type>{heads, start, dim, end - 1};
+    } else {
+      return PageRows<Type>{static_cast<const uint8_t*>(heads.data) + start * bytes_of(Type), 0, dim, begin, end - 1};
+    }
+  };
+  const auto keys = reader_of(call.k, head_dim), values = reader_of(call.v, value_dim);
+  std::conditional_t<Dim == 0, Warp<KvCache<Type>, Rows, MaxDim>, MmaWarp<Type, Dim>> warp(call, smem, split_kv.value_lanes);
 #pragma unroll 1
-  for (int key = begin + ptx::warp_index() * kLanes; key < end; key += kThreads) warp.attend(keys, values, key);
+  for (int key = begin + ptx::warp_index() * kLanes; key < end; key += kThreads) {
+    if (split_kv.x & 2) prefetch(key + kThreads + threadIdx.x % kLanes);
+    warp.attend(keys, values, key);
+  }
   warp.write_states();
   __syncthreads();
 
@@ -84,19 +106,46 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim))
   }
 }
 
-// This is the second kernel of split-KV. A block merges the states of one row, and a thread has one column. With
-// `segments`, those are the batch.
+// This is the second kernel of split-KV. A block merges the states of one row, and a thread has one column. Each
+// warp weighs the states for itself, two in a lane. With `segments`, those are the batch.
 template <class = void>
 __global__ void __launch_bounds__(kMaxHeadDim)
     merge_states_kernel(const __grid_constant__ Attention call, const Segment* segments, const float* workspace,
                         int count) {
   const uint32_t queries = call.queries, heads = call.heads, pitch = state_floats(call.value_size());
   const int batch = blockIdx.x / queries / heads, head = blockIdx.x / queries % heads, query = blockIdx.x % queries;
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (segments != nullptr && query >= segments[batch].tokens) return;
   const int64_t start = call.out.offset(batch, head, segments != nullptr ? segments[batch].first_token + query : query);
-  MergedState merged(workspace + int64_t{blockIdx.x} * count * pitch, count, pitch);
+  const float* states = workspace + int64_t{blockIdx.x} * count * pitch;
+  const int lane = threadIdx.x % kLanes;
+  const bool has_column = threadIdx.x < call.value_size();
+
+  // All loads go out before the first is used, since their latency is most of this kernel's time.
+  static_assert(kMaxSplits == 2 * kLanes);
+  OnlineSoftmax own[2];
+  float terms[kMaxSplits];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float* state = states + (i * kLanes + lane) * pitch;
+    if (i * kLanes + lane < count) own[i] = {state[0], state[1]};
+  }
+#pragma unroll
+  for (int split = 0; split < kMaxSplits; ++split) {
+    terms[split] = has_column && split < count ? states[split * pitch + kStateHeader + threadIdx.x] : 0;
+  }
+
+  OnlineSoftmax merged = {max_over_lanes<kLanes>(fmaxf(own[0].row_max, own[1].row_max))};
+  const float weights[] = {merged.prob_of(own[0].row_max), merged.prob_of(own[1].row_max)};
+  merged.row_sum = ptx::sum_over_lanes<kLanes>(fmaf(weights[0], own[0].row_sum, weights[1] * own[1].row_sum));
   merged.add_sink(sink_of(call, head));
-  merged.write_result(call.out, start, threadIdx.x);
+  float sum = 0;
+#pragma unroll
+  for (int split = 0; split < kMaxSplits; ++split) {
+    sum = fmaf(ptx::value_of_lane(weights[split / kLanes], split % kLanes), terms[split], sum);
+  }
+  if (has_column) store_float(call.out.data, call.out.type, start + threadIdx.x, sum * merged.normalizer());
 }
 
 }  // namespace gllm::cuda

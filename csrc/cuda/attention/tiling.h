@@ -18,6 +18,8 @@ constexpr bool is_large(int64_t head_dim, int64_t value_dim) {
 // A state begins with its OnlineSoftmax, padded to 16 bytes. merge_state.cuh has the layout.
 inline constexpr int kStateHeader = 4;
 
+inline constexpr int kMaxSplits = 64;  // A thread of the merge has a register for each.
+
 constexpr int state_floats(int64_t head_dim) { return kStateHeader + static_cast<int>(head_dim); }
 
 // q8_0 is dequantized to bf16.
@@ -40,7 +42,14 @@ struct SplitKv {
   int row_blocks;      // per KV head
   int splits;
   int value_lanes;  // This power of two covers the vecs of one value, or is a whole warp.
+  int x = 0;
 };
+
+// Returns the number of blocks of the dense kernel that the registers of an SM have room for.
+constexpr int resident_blocks(DType type, int rows, int max_dim, int mma_dim) {
+  if (mma_dim != 0) return mma_dim == 64 ? 4 : mma_dim == 128 ? 3 : 2;
+  return rows == kMaxRows || max_dim > kMaxSmallDim ? 2 : type == DType::f32 || type == kUnaligned ? 3 : kBlocksPerSm;
+}
 
 inline constexpr int kMmaDims[] = {64, 128, 256};
 

@@ -89,6 +89,9 @@ std::vector<CatalogueEntry> catalogue(int sm) {
     for (const int rows : {1, 4, decode::kMaxRows}) all.push_back({instances::decode_attention(type, rows), "", name});
     all.push_back({instances::decode_attention(type, decode::kLargeHeadRows, kMaxHeadDim), "", name, kMaxHeadDim});
     if (!has_mma(type, sm)) continue;
+    for (const int dim : decode::kMmaDims) {
+      all.push_back({instances::decode_attention(type, decode::kMaxRows, kMaxSmallDim, dim), "", name, dim});
+    }
     for (const int dim : large_head::kHeadDims)
       all.push_back({instances::large_head_attention(type, dim), "", name, dim});
     for (const int dim : prefill::kHeadDims) {

@@ -93,8 +93,8 @@ inline Kernel<Attention, Paging, cuda::wgmma_prefill::TensorMaps> wgmma_prefill(
   return Prefill("attention/wgmma_prefill.cu", "wgmma_prefill_kernel", {type, head_dim, variant}).with_max_smem();
 }
 inline Kernel<Attention, cuda::decode::SplitKv, float*> decode_attention(DType type, int rows,
-                                                                         int max_dim = kMaxSmallDim) {
-  return {"attention/decode.cu", "decode_attention_kernel", {type, rows, max_dim}};
+                                                                         int max_dim = kMaxSmallDim, int mma_dim = 0) {
+  return {"attention/decode.cu", "decode_attention_kernel", {type, rows, max_dim, mma_dim}};
 }
 inline Kernel<Attention, const Segment*, const float*, int> merge_states() {
   return {"attention/decode.cu", "merge_states_kernel"};
