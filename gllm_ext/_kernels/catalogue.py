@@ -111,6 +111,8 @@ def for_model(
         "quantize_blocks_kernel": False,
         "quantize_groups_kernel": False,
         **{f"{name}_kernel": False for name in _OPTIONAL_STEP_KERNELS},
+        # Where both exist, this one takes only calls with a mask, which no plan makes.
+        "prefill_attention_kernel": all(entry.kernel.name != "wgmma_prefill_kernel" for entry in entries),
         # A plan has kernels of its own for these, and the tier below uses torch's.
         **{
             f"{name}_kernel": False

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gllm_ext.ops import attention
-from support.attention import BF16, F16, F32, EveryDevice, assert_attends, operands, wrong_elements
+from support.attention import BF16, F16, F32, EveryDevice, assert_attends, operands, spoiled, wrong_elements
 from support.cards import EmulatedCard
 
 PREFILL, DECODE, MERGE = "prefill_attention_kernel", "decode_attention_kernel", "merge_states_kernel"
@@ -56,6 +56,38 @@ class TestEachCard(EveryDevice):
         assert actual[[0, 2, 3]].isnan().all()
         assert not wrong_elements(actual, *tensors)[1].any()
 
+    @pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
+    def test_a_prompt_with_a_mask(self, check, head_dim):
+        """On SM90 only a mask leads to the kernel on mma.sync."""
+        tensors = operands(70, 70, head_dim=head_dim, value_dim=128 if head_dim == 192 else None, dtype=F16)
+        check(*tensors, mask=torch.rand(1, 1, 70, 70) < 0.8)
+
+    @pytest.mark.parametrize("step", [0.01, 0.04, 0.125, 2.0, -0.125])
+    def test_scores_that_keep_rising(self, check, step):
+        """On SM90 a row's maximum moves only once a score is far past it. These get there after several tiles of keys
+        or within each, and the rows of one warp at different times.
+        """
+        q, k, v = operands(20, 700, head_dim=8, dtype=F16)
+        q[..., 0], k[..., 0] = torch.linspace(0, 1, 20), torch.arange(700) * step
+        check(q, k, v, scale=1.0)
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(16, None), (16, 150), (136, 150)])
+def test_a_block_goes_through_many_work_tiles(card, head_dim, window):
+    """Some see no key and some see spoiled ones, and the rings wrap round between them. A real card needs more heads."""
+    is_emulated = isinstance(card, EmulatedCard)
+    heads, lengths = (1, 1) if is_emulated else (150, 3), torch.tensor([400, 0, 70, 270])
+    q, k, v = operands(140, 410, batch=4, heads=heads, head_dim=head_dim, dtype=F16)
+    is_unfilled, options = torch.arange(410) >= lengths[:, None], {"causal": True, "window": window}
+    card = EmulatedCard(card.gpu.sm, sm_count=2, late=True) if is_emulated else card
+    actual = run(card, q, spoiled(k, is_unfilled), spoiled(v, is_unfilled), key_lengths=lengths, **options)
+    assert_attends(actual, q, k, v, key_lengths=lengths, **options)
+
+
+def test_more_heads_than_are_under_way_at_a_time(card):
+    tensors = operands(130, 3, batch=5, heads=(7, 1), head_dim=8, dtype=F16)
+    assert_attends(run(card.with_sms(3), *tensors), *tensors)
+
 
 def bytes_read_from_cache(card, q, k, v, **options):
     k, v = k.clone(), v.clone()  # apart, so that they are counted apart
@@ -83,14 +115,16 @@ def test_decoding_reads_each_key_once_for_a_whole_gqa_group(emulated):
 def test_hidden_tiles_are_not_read(emulated, queries, options):
     q, k, v = operands(queries, 1024, dtype=F16)
     in_sight = 64 + (queries - 1) * ("window" in options)
-    # The decode kernel has a block for every eight queries, and reads 32 keys at a time.
-    most = in_sight if kernel_for(emulated.gpu.sm, q, v) == PREFILL else -(-queries // 8) * -(-in_sight // 32) * 32
+    # The decode kernel has a block for every eight queries, and reads 32 keys at a time. TMA reads 64.
+    most = {PREFILL: in_sight, DECODE: -(-queries // 8) * -(-in_sight // 32) * 32, WGMMA: -(-in_sight // 64) * 64}[
+        kernel_for(emulated.gpu.sm, q, v, options.get("mask"))
+    ]
     assert all(0 < count <= most * k[0, 0, 0].nbytes for count in bytes_read_from_cache(emulated, q, k, v, **options))
 
 
 def test_a_causal_prefill_skips_the_tiles_above_the_diagonal(emulated):
     q, k, v = operands(256, 256, head_dim=8, dtype=F16)
-    tile = 128 if kernel_for(emulated.gpu.sm, q, v) == PREFILL else 8
+    tile = 8 if kernel_for(emulated.gpu.sm, q, v) == DECODE else 128
     triangle = sum(-(-end // 32) * 32 for end in range(tile, 257, tile)) * k[0, 0, 0].nbytes
     assert bytes_read_from_cache(emulated, q, k, v, causal=True) == [triangle, triangle]
 

@@ -6,7 +6,7 @@ import torch
 import gllm_ext
 from emulator import calibration
 from support import recurrent, step_operators
-from support.attention import call_each_cuda_kernel
+from support.attention import call_each_cuda_kernel, operands
 from support.blocks import FORMATS, random_weight
 from support.cards import expression_of
 from support.compilers import entries
@@ -69,6 +69,12 @@ def test_the_kernels_of_a_plan(emulated):
             gllm_ext.load_model(path, dtype=dtype)(torch.ones(1, 1, dtype=torch.int64))
     launch_small_operators_of_plans(emulated)
     assert {"joined_gemv_kernel", "paged_attention_kernel"} <= set(emulated.kernels())
+    assert calibration.uncalibrated(emulated.gpu.launches) == []
+
+
+def test_prefill_attention(emulated):
+    for dtype in (torch.float16, torch.bfloat16):
+        emulated.run(gllm_ext.ops.attention, *operands(9, 1, dtype=dtype))
     assert calibration.uncalibrated(emulated.gpu.launches) == []
 
 

@@ -267,7 +267,7 @@ def test_loading_a_model_compiles_all_that_it_needs_and_a_second_run_nothing(com
         count = len(compiled)
         with mock.patch.object(first._loader, "load", side_effect=AssertionError("a kernel was not on the device")):
             generate(model)
-    assert {"wgmma_kernel", "paged_attention_kernel", "prefill_attention_kernel"} <= set(first.kernels())
+    assert {"wgmma_kernel", "paged_attention_kernel", "wgmma_prefill_kernel"} <= set(first.kernels())
     assert count == len(set(compiled)) < 35
     with EmulatedCard(MAIN_SM, NvrtcLoader()).active():
         gllm_ext.load_model(path, **options)

@@ -209,6 +209,16 @@ def test_no_register_is_written_while_a_wgmma_uses_it(layout):
         assert hazards.writes_to_registers_in_flight(disassemble(90, entry.kernel)) == [], entry.kernel
 
 
+def test_prefill_on_wgmma_is_free_of_hazards():
+    chosen = [entry.kernel for entry in kernels(90, name="wgmma_prefill_kernel") if entry.input == "bf16"]
+    assert_clean(90, chosen)
+    for kernel in chosen:
+        instructions = disassemble(90, kernel)
+        assert resources(90, kernel).registers == 168, "with fewer, setmaxnreg would wait for ever"
+        assert hazards.writes_to_registers_in_flight(instructions) == [], kernel
+        assert hazards.accesses_before_the_previous_kernel_ends(instructions) == [], kernel
+
+
 @each_layout("q4_k")
 @pytest.mark.parametrize(
     ("capability", "name"), [(90, "wgmma_kernel"), (100, "tcgen05_kernel")], ids=["sm_90", "sm_100"]
@@ -222,8 +232,7 @@ def test_a_pdl_launch_touches_no_memory_before_it_waits(capability, name, layout
 def test_no_kernel_of_a_decode_step_touches_memory_before_it_waits():
     chosen = [*step_kernels(90), *joined_gemvs(90, ("q4_k", "q6_k")), *joined_gemvs(90, ("q4_k",), has_tail=True)]
     chosen += [entry.kernel for name in step_operators.SIZES for entry in kernels(90, name=f"{name}_kernel")]
-    without_pdl = "rope_append_kernel", "large_head_attention_kernel", "merge_states_kernel"
-    for kernel in (each for each in chosen if each.name not in without_pdl):
+    for kernel in (each for each in chosen if each.name != "large_head_attention_kernel"):
         instructions = disassemble(90, kernel)
         assert hazards.accesses_before_the_previous_kernel_ends(instructions) == [], kernel
         # Only weights may come through the read-only cache, since the previous kernel writes all else.

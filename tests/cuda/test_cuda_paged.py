@@ -30,7 +30,9 @@ class TestEachCard(paged.EveryDevice):
 )
 def test_a_call_is_one_kernel(emulated, dtype, queries, kernel):
     Batch([20], queries, types=(dtype, dtype)).attend(emulated.run)
-    assert emulated.kernels() == [f"{kernel if emulated.gpu.sm >= 75 else 'paged_attention'}_kernel"]
+    if kernel == "prefill_attention":
+        kernel = {70: "paged_attention", 90: "wgmma_prefill"}.get(emulated.gpu.sm, kernel)
+    assert emulated.kernels() == [f"{kernel}_kernel"]
 
 
 @pytest.mark.parametrize("heads", [16, 64, 128])
@@ -145,3 +147,38 @@ def test_a_graph_follows_the_tables_as_they_change(card, queries):
     tensors = batch.q, batch.pages, batch.table, batch.lengths, batch.cu_seqlens
     actual, expected = card.run(replayed, *tensors, torch.randn(1, 1, 8), batch.table[:1, 1] * 64 + 5)
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "rotary_dim", "normalized"),
+    [(BF16, 128, 128, ""), (F16, 96, 32, "qk"), (F16, 256, 64, "k"), (F16, 64, 24, "q"), (F32, 40, 40, "qk")],
+    ids=str,
+)
+def test_norms_and_rope_on_the_way_to_the_cache(card, dtype, head_dim, rotary_dim, normalized):
+    """The last two cases go through smem. The second sequence begins with a token of padding."""
+    heads, kv_heads, eps = 21, 3, 0.25
+    segments, table = torch.tensor([[0, 2, 65, 1, 4], [2, 3, 2, 0, 0]]).int(), torch.tensor([[1, -1], [2, 0]]).int()
+    rope_rows, appended_tokens, slots = [4, 5, 0, 1, 2], [0, 1, 3, 4], [191, 0, 64, 65]
+    qkv, weights = torch.randn(5, heads + 2 * kv_heads, head_dim).to(dtype), torch.randn(2, head_dim).to(dtype)
+    pool, angles = random_rows((2, kv_heads, 3, 64), head_dim, dtype), torch.randn(2, 6, rotary_dim)
+    layer = heads, kv_heads, head_dim, 0, paged.NAMES[dtype], 1.0, 0.0
+
+    def append(qkv, weights, pool, angles, segments, table):
+        kernels = cuda.native()
+        addresses = torch.tensor(kernels.layer_addresses(pool, table, *angles, layer), device=pool.device)
+        q, k, v = (part.flatten(1) for part in qkv.split([heads, kv_heads, kv_heads], 1))
+        norms = [(weight, eps, 1.0) if name in normalized else None for name, weight in zip("qk", weights, strict=True)]
+        kernels.rope_append(q, layer, (segments, 3), addresses, (k, v, *norms), False)
+        return torch.cat([q.flatten(), pool.flatten()])
+
+    def rotated(x, name):
+        if name in normalized:
+            x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (weights["qk".index(name)].double() + 1)
+        cos, sin = angles[:, rope_rows, None, : rotary_dim // 2]
+        a, b = x[..., :rotary_dim].chunk(2, -1)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos, x[..., rotary_dim:]], -1)
+
+    actual = card.run(append, qkv.clone(), weights, pool.clone(), angles, segments, table)
+    (q, k, v), cache = qkv.double().split([heads, kv_heads, kv_heads], 1), pool.double().flatten(2, 3)
+    cache[:, :, slots] = torch.stack([rotated(k, "k"), v])[:, appended_tokens].transpose(1, 2)
+    torch.testing.assert_close(actual, torch.cat([rotated(q, "q").flatten(), cache.flatten()]).to(dtype))

@@ -1,6 +1,7 @@
 """The tests of `attention` that run on every device, and what it should give by torch in f64."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -66,10 +67,13 @@ def spoiled(cache, is_spoiled):
 def call_each_cuda_kernel(card):
     for dtype in (F32, F16, BF16):
         for queries in (1, 4, 8):
-            card.run(attention, *operands(queries, 1, head_dim=8, dtype=dtype))
-        for head_dim in (64, 96, 128, 256):
-            card.run(attention, *operands(9, 1, head_dim=head_dim, dtype=dtype))
-        for head_dim, value_dim in ((192, 128), (512, 512), (576, 512), (576, 576)):
+            card.run(attention, *operands(queries, 1, head_dim=8, value_dim=16, dtype=dtype))
+        for head_dim in (64, 128, 256):
+            card.run(attention, *operands(1, 2, head_dim=head_dim, dtype=dtype))
+        for head_dim, value_dim in ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)):
+            for attend in (attention, partial(attention, mask=torch.ones(1, 1, dtype=torch.bool))):
+                card.run(attend, *operands(9, 1, head_dim=head_dim, value_dim=value_dim, dtype=dtype))
+        for head_dim, value_dim in ((512, 512), (576, 512), (576, 576)):
             card.run(attention, *operands(9, 1, head_dim=head_dim, value_dim=value_dim, dtype=dtype))
     card.run(attention, *operands(1, 200, head_dim=3))
     card.run(attention, *operands(1, 1, head_dim=257))

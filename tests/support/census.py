@@ -221,27 +221,33 @@ def _quantizers(formats):
     return [quantizing(name) for name in (*blocks, *GROUPED_FORMATS, "mxfp8")]
 
 
-def attention(kernel, dtype, group, queries, keys, head_dim=128):
+def attention(kernel, dtype, group, queries, keys, head_dim=128, has_mask=False):
     """There is one KV head. Decode is counted for each element of the KV cache, and the others for each score."""
 
     def run():
         q, k, v = (torch.randn(1, *shape, head_dim).to(dtype) for shape in ((group, queries), (1, keys), (1, keys)))
-        ops.attention(q, k, v)
+        ops.attention(q, k, v, mask=torch.ones(1, keys, dtype=torch.bool) if has_mask else None)
         return k
 
     cache, rows = keys * head_dim, group * queries * head_dim
-    name = f"{TYPE_NAMES[dtype]}, {group * queries} rows of {head_dim}"
+    name = f"{TYPE_NAMES[dtype]}, {group * queries} rows of {head_dim}{', mask' * has_mask}"
     elements = 2 * cache if kernel == "decode" else group * queries * keys
-    return Case(f"{kernel}_attention", name, run, elements, 2 * (cache + rows) * dtype.itemsize, cache * dtype.itemsize)
+    kernel = kernel if kernel == "wgmma_prefill" else f"{kernel}_attention"
+    return Case(kernel, name, run, elements, 2 * (cache + rows) * dtype.itemsize, cache * dtype.itemsize)
 
 
 def _attention(sm):
-    yield from (attention("decode", dtype, group, 1, 2048) for dtype in TYPE_NAMES for group in (1, 4, 8))
+    for dtype in TYPE_NAMES:  # A mask keeps these on the FMA units.
+        yield from (attention("decode", dtype, group, 1, 2048, has_mask=dtype != F32) for group in (1, 4, 8))
     yield attention("decode", F16, 4, 1, 2048, head_dim=126)
     split, outputs, parts = attention("decode", F16, 4, 1, 2048), 4 * 128, 4
     yield Case("merge_states", "4 parts", partial(_without_result, split.run), outputs, outputs * (4 * parts + 2))
     for dtype in [F16] * (sm >= 75) + [BF16] * (sm >= 80):
-        yield from (attention("prefill", dtype, 1, 64 if dim > 128 else 128, 1024, dim) for dim in (64, 96, 128, 256))
+        yield from (attention("decode", dtype, 8, 1, 2048, dim) for dim in (64, 128, 256))
+        for dim in (64, 96, 128, 256):
+            yield attention("prefill", dtype, 1, 64 if dim > 128 else 128, 1024, dim, has_mask=sm == 90)
+            if sm == 90:
+                yield attention("wgmma_prefill", dtype, 1, 128, 1024, dim)
         yield attention("large_head", dtype, 8, 8, 1024, 512)
 
 

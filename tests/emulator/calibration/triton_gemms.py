@@ -43,8 +43,8 @@ class Triton:
     def compile(self):
         bm, bn, bk = self.tile
         if self.function == "descriptors":
-            boxes = [(bm, bk), (bn, bk), (bm, bn)]
-            types = [f"tensordesc<{name}[{y},{x}]>" for name, (y, x) in zip(self.types, boxes, strict=True)]
+            boxes = [f"{'1,1,' * (self.variant == 'heads')}{bm},{bk}", f"{bn},{bk}", f"{bm},{bn}"]
+            types = [f"tensordesc<{name}[{box}]>" for name, box in zip(self.types, boxes, strict=True)]
         else:
             types = [f"*{name}" for name in self.types]
         if self.function == "multicast":  # The blocks split a's rows, and both have all of b.
@@ -70,6 +70,8 @@ class Triton:
         a_element, b_element, c_element = (PTX_NAMES[name] for name in self.types[:3])
         a, b = random_operands((m, n, k), a_element, b_element, scale=SCALE_TYPES.get(self.variant))
         inputs = [x.stored.T if self.variant == "transposed" else x.stored for x in (a, b)]
+        if self.variant == "heads":
+            inputs[0] = np.pad(inputs[0][None, None], [(1, 0), (2, 1), (0, 0), (0, 0)])
         scales = [x.scales for x in (a, b) if x.scales is not None]
         arrays = [gpu.array(x) for x in (*inputs, np.full((m, n), -1, DTYPES[c_element]), *scales)]
         layouts = kernel["tensordesc_meta"] or []  # of the first few arrays
@@ -90,4 +92,4 @@ class Triton:
     def _descriptor(gpu, array, layout):
         """Triton passes a tensor map, then the shape, then the strides."""
         tensor_map = gpu.tensor_map(array, box=layout["block_size"], swizzle=layout["swizzle"])
-        return [tensor_map, *array.shape, ctypes.c_int64(array.shape[1]), ctypes.c_int64(1)]
+        return [tensor_map, *array.shape, *(ctypes.c_int64(stride // array.itemsize) for stride in array.strides)]
