@@ -105,7 +105,7 @@ void paged_large_head_attention(const PagedAttention& call, SplitKvWorkspace wor
 
 // That kernel reads no mask, and a tensor map cannot be empty.
 bool suits_wgmma_prefill(const Attention& call, const Stream& stream) {
-  return stream.sm() == 90 && call.mask.data == nullptr && call.keys > 0;
+  return stream.sm() == 90 && call.mask.data == nullptr && call.keys > 0 && !getenv("OLD");
 }
 
 // Pages and ragged queries have no batch axis.
