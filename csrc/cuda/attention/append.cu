@@ -130,7 +130,7 @@ __device__ inline void append_in_registers(const PagedAttention& call, const Tok
 }
 
 template <class = void>
-__global__ void __launch_bounds__(append::kThreads, 6)
+__global__ void __launch_bounds__(append::kThreads, 5)
     rope_append_kernel(const __grid_constant__ PagedAttention call, const append::Grid grid) {
   const Attention& sizes = call.attention;
   const uint32_t first_head = blockIdx.x % grid.token_blocks * grid.block_heads;

@@ -64,7 +64,7 @@ struct Pipeline {
       for (int key = work.first_key; key < work.end_key; key += Config.keys) {
         const Slots next = slots_of(work, source, key + Config.keys);
         if (key + Config.keys < work.end_key) fetch_keys(key_at, maps.k, source, next);
-        fetch_values(value_at, maps.v, source, slots, work.sees_all(key, Config.keys));
+        fetch_values(value_at, maps.v, source, slots, (Config.variant & 32) || work.sees_all(key, Config.keys));
         slots = next;
       }
     });
@@ -100,7 +100,7 @@ struct Pipeline {
     follow([&](const WorkTile& work) {
 #pragma unroll 1
       for (int key = work.first_key; key < work.end_key; key += Config.keys, ++at) {
-        if (work.sees_all(key, Config.keys)) continue;
+        if ((Config.variant & 32) || work.sees_all(key, Config.keys)) continue;
         uncleared[at.stage].wait(parities >> at.stage & 1);
         parities ^= 1 << at.stage;
 #pragma unroll 1

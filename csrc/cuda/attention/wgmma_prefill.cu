@@ -72,7 +72,7 @@ __device__ inline void consume(const Attention& call, Pipeline<Config>& pipeline
     };
     const auto finish_pv = [&](int key) {
       warp.finish_pv();
-      if (!sees_all(key)) {
+      if (!(Config.variant & 32) && !sees_all(key)) {
 #pragma unroll
         for (int row = 0; row < warp.kRows; ++row) {
           if (pipeline.has_cleared(value_at, warp.seen_by(work, row, key))) warp.make_nan(row);
