@@ -229,7 +229,14 @@ def layer_addresses(
     pool: Tensor, table: Tensor, cos: Tensor, sin: Tensor, layer: _Layer, /, value_dim: int = 0
 ) -> list[int]: ...
 def rope_append(
-    q: Tensor, layer: _Layer, segments: _Segments, addresses: Tensor, appended: _Appended, use_pdl: bool, /, value_dim: int = 0
+    q: Tensor,
+    layer: _Layer,
+    segments: _Segments,
+    addresses: Tensor,
+    appended: _Appended,
+    use_pdl: bool,
+    /,
+    value_dim: int = 0,
 ) -> None: ...
 def paged_decode(
     q: Tensor,

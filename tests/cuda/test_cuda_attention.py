@@ -74,7 +74,7 @@ class TestEachCard(EveryDevice):
 
 @pytest.mark.parametrize(("head_dim", "window"), [(16, None), (16, 150), (136, 150)])
 def test_a_block_goes_through_many_work_tiles(card, head_dim, window):
-    """Some see no key and some see spoiled ones, and the rings wrap round between them. A real card needs more heads."""
+    """Some see no key, and the rings wrap round between the others. A real card needs more heads for that."""
     is_emulated = isinstance(card, EmulatedCard)
     heads, lengths = (1, 1) if is_emulated else (150, 3), torch.tensor([400, 0, 70, 270])
     q, k, v = operands(140, 410, batch=4, heads=heads, head_dim=head_dim, dtype=F16)

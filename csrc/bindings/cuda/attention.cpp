@@ -25,7 +25,8 @@ int64_t attention_workspace(py::handle q, py::handle k, py::handle v, py::handle
 }
 
 void attention(py::handle q, py::handle k, py::handle v, py::handle mask, py::handle key_lengths, bool is_causal,
-               float scale, int64_t window, float softcap, py::handle sinks, py::handle out, py::handle workspace, bool use_pdl) {
+               float scale, int64_t window, float softcap, py::handle sinks, py::handle out, py::handle workspace,
+               bool use_pdl) {
   const Device device = device_of(q, "q");
   const Attention call =
       view_attention(q, k, v, mask, key_lengths, is_causal, scale, window, softcap, sinks, out, device);

@@ -141,7 +141,8 @@ void rope_append(py::handle q, const LayerFields& layer, const SegmentFields& se
   StepView view(q, layer, segments, value_dim);
   view.set_addresses(addresses);
   view.set_appended(appended);
-  launch_on(view.device, [&](const cuda::Stream& stream) { cuda::rope_append(view.call, view.tokens, use_pdl, stream); });
+  launch_on(view.device,
+            [&](const cuda::Stream& stream) { cuda::rope_append(view.call, view.tokens, use_pdl, stream); });
 }
 
 // `states` should have kSplitKvFloats for each counter, or kLargeHeadSplitKvFloats for large heads.
@@ -177,7 +178,9 @@ void paged_prefill(py::handle q, const LayerFields& layer, const SegmentFields& 
   call.v = call.k;
   if (value_dim == 0) call.v.data = pages.pool + call.num_kv_heads * call.k.head_stride * cuda::bytes_of(call.k.type);
   const cuda::Paging paging = {view.call.segments, pages.table, pages.table_stride};
-  launch_on(view.device, [&](const cuda::Stream& stream) { cuda::paged_prefill_attention(call, paging, view.tokens, use_pdl, stream); });
+  launch_on(view.device, [&](const cuda::Stream& stream) {
+    cuda::paged_prefill_attention(call, paging, view.tokens, use_pdl, stream);
+  });
 }
 
 }  // namespace

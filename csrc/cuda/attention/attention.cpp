@@ -56,7 +56,9 @@ int64_t floats_of_states(const Attention& call, int64_t splits) {
 void merge_states(const Attention& call, const Segment* segments, const float* states, int splits, bool use_pdl,
                   const Stream& stream) {
   if (splits == 1) return;
-  const Stream::Shape shape = {.blocks = call.batch * call.heads * call.queries, .threads = static_cast<int>(ceil_div(call.value_size(), kLanes)) * kLanes, .use_pdl = use_pdl};
+  const Stream::Shape shape = {.blocks = call.batch * call.heads * call.queries,
+                               .threads = static_cast<int>(ceil_div(call.value_size(), kLanes)) * kLanes,
+                               .use_pdl = use_pdl};
   stream.launch(instances::merge_states(), shape, call, segments, states, splits);
 }
 
@@ -105,7 +107,7 @@ void paged_large_head_attention(const PagedAttention& call, SplitKvWorkspace wor
 
 // That kernel reads no mask, and a tensor map cannot be empty.
 bool suits_wgmma_prefill(const Attention& call, const Stream& stream) {
-  return stream.sm() == 90 && call.mask.data == nullptr && call.keys > 0 && !getenv("OLD");
+  return stream.sm() == 90 && call.mask.data == nullptr && call.keys > 0;
 }
 
 // Pages and ragged queries have no batch axis.
@@ -120,21 +122,21 @@ void wgmma_prefill_attention(const Attention& call, const Paging& paging, int64_
   const wgmma_prefill::TensorMaps maps = {map(call.q, call.heads, tokens, call.head_dim),
                                           map(call.k, call.num_kv_heads, call.keys, call.head_dim),
                                           map(call.v, call.num_kv_heads, call.keys, call.value_size())};
-  const int variant = getenv("AV") ? atoi(getenv("AV")) : 0;
   const wgmma_prefill::TileConfig config =
-      wgmma_prefill::tile_config_of(prefill::dim_of(call.head_dim, call.value_size()), variant);
-  const int64_t work_tiles = call.batch * call.heads * ceil_div(call.queries, config.queries());
+      wgmma_prefill::tile_config_of(prefill::dim_of(call.head_dim, call.value_size()));
+  const int64_t work_tiles = call.batch * call.heads * ceil_div(call.queries, wgmma_prefill::kQueries);
   if (work_tiles > std::numeric_limits<int32_t>::max()) throw std::length_error("the tensor is too large to launch");
-  stream.launch(instances::wgmma_prefill(call.q.type, config.dim, variant),
+  stream.launch(instances::wgmma_prefill(call.q.type, config.dim),
                 {.blocks = std::min<int64_t>(work_tiles, stream.sm_count()),
-                 .threads = config.threads(),
+                 .threads = wgmma_prefill::kThreads,
                  .smem_bytes = config.smem_bytes(),
                  .use_pdl = use_pdl},
                 call, paging, maps);
 }
 
 // q has so many tokens along its axis of tokens.
-void prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl, const Stream& stream) {
+void prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl,
+                       const Stream& stream) {
   if (suits_wgmma_prefill(call, stream)) return wgmma_prefill_attention(call, paging, tokens, use_pdl, stream);
   const prefill::TileConfig config =
       prefill::tile_config_of(prefill::dim_of(call.head_dim, call.value_size()), stream.sm());
@@ -153,7 +155,7 @@ int value_lanes_of(const Attention& call) {
 int mma_dim_of(const Attention& call, const Stream& stream) {
   const bool is_like_a_page = has_aligned_cache(call) && call.value_size() == call.head_dim &&
                               call.k.token_stride == call.head_dim && call.v.token_stride == call.head_dim;
-  if (!is_like_a_page || call.q.type != call.k.type || call.mask.data != nullptr || getenv("NOMMA")) return 0;
+  if (!is_like_a_page || call.q.type != call.k.type || call.mask.data != nullptr) return 0;
   return decode::mma_dim_of(call.k.type, call.head_dim, stream.sm());
 }
 
@@ -168,11 +170,12 @@ decode::SplitKv split_kv_of(const Attention& call, const Stream& stream) {
   const int64_t gqa_group_size = call.heads / call.num_kv_heads,
                 row_blocks = ceil_div(gqa_group_size * call.queries, rows_in_block(call, stream));
   const int64_t keys = visible_keys(call);
-  const int64_t wanted =
-      int64_t{getenv("BPS") ? atoi(getenv("BPS")) : decode::kBlocksPerSm} * stream.sm_count() / (call.batch * call.num_kv_heads * row_blocks);
+  const int mma_dim = mma_dim_of(call, stream);
+  const int64_t blocks_per_sm = mma_dim != 0 ? decode::resident_mma_blocks(mma_dim) : decode::kBlocksPerSm;
+  const int64_t wanted = blocks_per_sm * stream.sm_count() / (call.batch * call.num_kv_heads * row_blocks);
   const int64_t splits = std::clamp<int64_t>(std::min(wanted, ceil_div(keys, decode::kThreads)), 1, kMaxSplits);
   return {static_cast<int>(gqa_group_size), static_cast<int>(row_blocks), static_cast<int>(splits),
-          value_lanes_of(call), getenv("PF") ? atoi(getenv("PF")) : 0};
+          value_lanes_of(call)};
 }
 
 void decode_attention(const Attention& call, float* workspace, bool use_pdl, const Stream& stream) {
@@ -180,8 +183,8 @@ void decode_attention(const Attention& call, float* workspace, bool use_pdl, con
   const int64_t blocks = call.batch * call.num_kv_heads * split_kv.row_blocks * split_kv.splits;
   const DType type = has_aligned_cache(call) ? call.k.type : decode::kUnaligned;
   const int max_dim = decode::max_dim_of(call.head_dim, call.value_size());
-  stream.launch(instances::decode_attention(type, rows_in_block(call, stream), max_dim, mma_dim_of(call, stream)), {.blocks = blocks, .threads = decode::kThreads, .use_pdl = use_pdl}, call,
-                split_kv, workspace);
+  stream.launch(instances::decode_attention(type, rows_in_block(call, stream), max_dim, mma_dim_of(call, stream)),
+                {.blocks = blocks, .threads = decode::kThreads, .use_pdl = use_pdl}, call, split_kv, workspace);
   merge_states(call, nullptr, workspace, split_kv.splits, use_pdl, stream);
 }
 
@@ -227,7 +230,8 @@ bool has_paged_prefill(DType type, int64_t head_dim, int64_t queries, int sm) {
          has_mma(type, sm);
 }
 
-void paged_prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl, const Stream& stream) {
+void paged_prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl,
+                             const Stream& stream) {
   if (call.k.type != call.q.type || call.out.type != call.q.type || !is_prefill(call, stream)) {
     throw std::invalid_argument("the prefill kernel does not take these queries and pages");
   }
@@ -253,9 +257,11 @@ void paged_decode_attention(const PagedAttention& call, SplitKvWorkspace workspa
 }
 
 void rope_append(const PagedAttention& call, int64_t tokens, bool use_pdl, const Stream& stream) {
-  const int lanes = append_lanes_of(call), block_heads = lanes != 0 ? append::kLaneHeads * append::kThreads / lanes : append::kWarps;
+  const int lanes = append_lanes_of(call),
+            block_heads = lanes != 0 ? append::kLaneHeads * append::kThreads / lanes : append::kWarps;
   const int64_t token_blocks = ceil_div(call.attention.heads + 2 * call.attention.num_kv_heads, block_heads);
-  stream.launch(instances::rope_append(), {.blocks = tokens * token_blocks, .threads = append::kThreads, .use_pdl = use_pdl}, call,
+  stream.launch(instances::rope_append(),
+                {.blocks = tokens * token_blocks, .threads = append::kThreads, .use_pdl = use_pdl}, call,
                 {static_cast<uint32_t>(token_blocks), static_cast<uint32_t>(block_heads), lanes});
 }
 

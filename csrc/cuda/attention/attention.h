@@ -21,7 +21,8 @@ bool has_paged_prefill(DType type, int64_t head_dim, int64_t queries, int sm);
 
 // `call` is as in a PagedAttention, but its k and v are the halves of a pool, or both its keys, with the pages laid end
 // to end, and `keys` counts their slots. The segments have `tokens` tokens in all.
-void paged_prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl, const Stream& stream);
+void paged_prefill_attention(const Attention& call, const Paging& paging, int64_t tokens, bool use_pdl,
+                             const Stream& stream);
 
 // This takes segments of any length, though it is made for short ones. If the call has keys and values to append, each
 // segment must be one token, of a sequence of its own.

@@ -1,5 +1,6 @@
 // This is attention for a few queries, after Flash-Decoding. It has the paged kernel's warps: on the tensor cores
-// where the cache is laid out like one long page, and otherwise on the FMA units, which take whatever no other kernel can.
+// where the cache is laid out like one long page, and otherwise on the FMA units, which take whatever no other kernel
+// can.
 //
 // A block takes a few rows of one GQA group, so that it reads each key once for all of them, and one split of the keys
 // that they see. Its warps take that split 32 keys at a time, in turns, and wait for each other only at the end. With
@@ -18,6 +19,12 @@
 namespace gllm::cuda {
 
 using namespace decode;
+
+// Returns the number of blocks that the registers of an SM have room for.
+constexpr int resident_blocks(DType type, int rows, int max_dim, int mma_dim) {
+  if (mma_dim != 0) return resident_mma_blocks(mma_dim);
+  return rows == kMaxRows || max_dim > kMaxSmallDim ? 2 : type == DType::f32 || type == kUnaligned ? 3 : kBlocksPerSm;
+}
 
 // `Dim` is what mma_dim_of says, or 0 for the FMA units.
 template <DType Type, int Rows, int MaxDim, int Dim>
@@ -45,16 +52,16 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim, 
   const int split_keys =
       (max(seen.end - seen.begin, 0) + split_kv.splits * kLanes - 1) / (split_kv.splits * kLanes) * kLanes;
   const int begin = seen.begin + split * split_keys, end = min(begin + split_keys, seen.end);
-  const auto prefetch = [&](int key) {
-    if (key >= end) return;
+
+  // The first keys and values travel while the queries do. A mask might hide them all.
+  if (const int key = begin + threadIdx.x; key < end && call.mask.data == nullptr) {
     for (const Heads* cache : {&call.k, &call.v}) {
       const int size = bytes_of(cache->type), bytes = size * (cache == &call.k ? head_dim : value_dim);
       const auto* row = static_cast<const uint8_t*>(cache->data) + cache->offset(batch, kv_head, key) * size;
 #pragma unroll 1
       for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(row + byte);
     }
-  };
-  if (split_kv.x & 1) prefetch(begin + threadIdx.x);
+  }
 
 #pragma unroll 1
   for (uint32_t row = threadIdx.x / kLanes; row < Rows; row += kWarps) {
@@ -80,12 +87,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim, 
     }
   };
   const auto keys = reader_of(call.k, head_dim), values = reader_of(call.v, value_dim);
-  std::conditional_t<Dim == 0, Warp<KvCache<Type>, Rows, MaxDim>, MmaWarp<Type, Dim>> warp(call, smem, split_kv.value_lanes);
+  std::conditional_t<Dim == 0, Warp<KvCache<Type>, Rows, MaxDim>, MmaWarp<Type, Dim>> warp(call, smem,
+                                                                                           split_kv.value_lanes);
 #pragma unroll 1
-  for (int key = begin + ptx::warp_index() * kLanes; key < end; key += kThreads) {
-    if (split_kv.x & 2) prefetch(key + kThreads + threadIdx.x % kLanes);
-    warp.attend(keys, values, key);
-  }
+  for (int key = begin + ptx::warp_index() * kLanes; key < end; key += kThreads) warp.attend(keys, values, key);
   warp.write_states();
   __syncthreads();
 

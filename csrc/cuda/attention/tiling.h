@@ -42,14 +42,10 @@ struct SplitKv {
   int row_blocks;      // per KV head
   int splits;
   int value_lanes;  // This power of two covers the vecs of one value, or is a whole warp.
-  int x = 0;
 };
 
-// Returns the number of blocks of the dense kernel that the registers of an SM have room for.
-constexpr int resident_blocks(DType type, int rows, int max_dim, int mma_dim) {
-  if (mma_dim != 0) return mma_dim == 64 ? 4 : mma_dim == 128 ? 3 : 2;
-  return rows == kMaxRows || max_dim > kMaxSmallDim ? 2 : type == DType::f32 || type == kUnaligned ? 3 : kBlocksPerSm;
-}
+// Returns the number of blocks of the dense kernel on the tensor cores that the registers of an SM have room for.
+constexpr int resident_mma_blocks(int mma_dim) { return mma_dim == 64 ? 4 : mma_dim == 128 ? 3 : 2; }
 
 inline constexpr int kMmaDims[] = {64, 128, 256};
 

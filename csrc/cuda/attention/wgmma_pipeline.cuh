@@ -21,12 +21,12 @@ inline constexpr int kClearingWarps = 2;
 template <TileConfig Config>
 struct Pipeline {
   static constexpr int kKeyBoxes = boxes_across(Config.dim), kValueBoxes = boxes_across(Config.value_dim);
-  static constexpr int kPages = Config.keys / kPageTokens, kConsumerWarps = 4 * Config.consumers, kWorkStages = 2;
+  static constexpr int kPages = Config.keys / kPageTokens, kConsumerWarps = 4 * kConsumers, kWorkStages = 2;
   using Cursor = sync::Pipeline<Config.stages>::Cursor;
   using QueryCursor = sync::Pipeline<Config.query_stages>::Cursor;
   using WorkCursor = sync::Pipeline<kWorkStages>::Cursor;
 
-  uint8_t query_stages[Config.query_stages][kKeyBoxes][Config.queries()][kBoxRowBytes];
+  uint8_t query_stages[Config.query_stages][kKeyBoxes][kQueries][kBoxRowBytes];
   uint8_t key_stages[Config.stages][kKeyBoxes][Config.keys][kBoxRowBytes];
   uint8_t value_stages[Config.stages][kValueBoxes][Config.keys][kBoxRowBytes];
   uint32_t cleared[Config.stages][Config.keys / kLanes];  // It has a bit for each token of a stage of values.
@@ -51,7 +51,7 @@ struct Pipeline {
     WorkCursor work_at;
     QueryCursor query_at;
     Cursor key_at, value_at;
-    for_each_work_tile<Config>(call, paging, [&](const WorkTile& work, const Source& source) {
+    for_each_work_tile(call, paging, [&](const WorkTile& work, const Source& source) {
       Slots slots = slots_of(work, source, work.first_key);
       works.acquire(work_at);
       work_stages[work_at.stage] = work;
@@ -64,7 +64,7 @@ struct Pipeline {
       for (int key = work.first_key; key < work.end_key; key += Config.keys) {
         const Slots next = slots_of(work, source, key + Config.keys);
         if (key + Config.keys < work.end_key) fetch_keys(key_at, maps.k, source, next);
-        fetch_values(value_at, maps.v, source, slots, (Config.variant & 32) || work.sees_all(key, Config.keys));
+        fetch_values(value_at, maps.v, source, slots, work.sees_all(key, Config.keys));
         slots = next;
       }
     });
@@ -100,7 +100,7 @@ struct Pipeline {
     follow([&](const WorkTile& work) {
 #pragma unroll 1
       for (int key = work.first_key; key < work.end_key; key += Config.keys, ++at) {
-        if ((Config.variant & 32) || work.sees_all(key, Config.keys)) continue;
+        if (work.sees_all(key, Config.keys)) continue;
         uncleared[at.stage].wait(parities >> at.stage & 1);
         parities ^= 1 << at.stage;
 #pragma unroll 1
@@ -148,7 +148,7 @@ struct Pipeline {
     queries.acquire(at);
     ptx::CopyBarrier& barrier = queries.commit(at, sizeof query_stages[0]);
 #pragma unroll
-    for (int token = 0; token < Config.queries(); token += kBoxTokens) {
+    for (int token = 0; token < kQueries; token += kBoxTokens) {
 #pragma unroll
       for (int box = 0; box < kKeyBoxes; ++box) {
         ptx::copy_box_of_head(sync::shared_address(query_stages[at.stage][box][token]), map, box * kBoxRowBytes,

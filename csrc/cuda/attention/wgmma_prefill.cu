@@ -7,8 +7,8 @@
 // The softmax of a KV tile takes about as long as its two matmuls. So a warpgroup starts the Q K^T of one tile together
 // with the P V of the one before, and the warpgroups take turns at that:
 //
-//     tensor cores   | 0: Q K^T, P V | 1: Q K^T, P V | 0: Q K^T, P V |
-//     other units       1: softmax |    0: softmax |    1: softmax |
+//     warpgroup 0   | Q K^T, P V | softmax    | Q K^T, P V | softmax    |
+//     warpgroup 1                | Q K^T, P V | softmax    | Q K^T, P V |
 #include "cuda/attention/wgmma_pipeline.cuh"
 #include "cuda/attention/wgmma_warp.cuh"
 #include "cuda/ptx/pdl.cuh"
@@ -17,18 +17,19 @@ namespace gllm::cuda {
 
 using namespace wgmma_prefill;
 
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+
 extern __shared__ __align__(kSwizzleAlignment) uint8_t smem[];
 
 // Each warpgroup waits for its turn at a barrier of its own, at which the one before it arrives.
-template <int Warpgroups, bool On>
 class Turns {
  public:
   __device__ explicit Turns(uint32_t warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == Warpgroups - 1) pass();
+    if (warpgroup == kConsumers - 1) pass();
   }
 
-  __device__ void take() const { if (On) barrier(warpgroup_).sync(); }
-  __device__ void pass() const { if (On) barrier(warpgroup_ == Warpgroups - 1 ? 0 : warpgroup_ + 1).arrive(); }
+  __device__ void take() const { barrier(warpgroup_).sync(); }
+  __device__ void pass() const { barrier(warpgroup_ + 1).arrive(); }
 
   // This leaves no arrival pending.
   __device__ void finish() const {
@@ -36,7 +37,9 @@ class Turns {
   }
 
  private:
-  __device__ static sync::NamedBarrier barrier(uint32_t warpgroup) { return {warpgroup % 4, 2 * kWarpgroupThreads}; }
+  __device__ static sync::NamedBarrier barrier(uint32_t warpgroup) {
+    return {warpgroup % kConsumers, 2 * kWarpgroupThreads};
+  }
 
   const uint32_t warpgroup_;
 };
@@ -47,12 +50,13 @@ __device__ inline void consume(const Attention& call, Pipeline<Config>& pipeline
   // Usually Q K^T can stand for the scores, with the softmax scale folded into the factor of the exponential.
   const bool needs_scores = call.softcap != 0 || call.scale <= 0;
   const float scale = needs_scores ? 1 : call.scale;
-  const Turns<Config.consumers, !(Config.variant & 1)> turns(index / 4);
+  const Turns turns(index / 4);
   typename Pipeline<Config>::QueryCursor query_at;
   typename Pipeline<Config>::Cursor key_at, value_at;
 
   pipeline.follow([&](const WorkTile& work) {
     Warp<Type, Config> warp(index);
+    // These go through a shuffle, so that the compiler knows that a warp never diverges on them.
     const int end_key = ptx::value_of_lane(work.end_key, 0);
     const KeyRange common = {ptx::value_of_lane(work.common.begin, 0), ptx::value_of_lane(work.common.end, 0)};
     const auto sees_all = [&](int key) { return common.begin <= key && key + Config.keys <= common.end; };
@@ -72,7 +76,7 @@ __device__ inline void consume(const Attention& call, Pipeline<Config>& pipeline
     };
     const auto finish_pv = [&](int key) {
       warp.finish_pv();
-      if (!(Config.variant & 32) && !sees_all(key)) {
+      if (!sees_all(key)) {
 #pragma unroll
         for (int row = 0; row < warp.kRows; ++row) {
           if (pipeline.has_cleared(value_at, warp.seen_by(work, row, key))) warp.make_nan(row);
@@ -84,9 +88,7 @@ __device__ inline void consume(const Attention& call, Pipeline<Config>& pipeline
     if (int key = ptx::value_of_lane(work.first_key, 0); key < end_key) {
       pipeline.queries.wait(query_at);
       pipeline.keys.wait(key_at);
-      if (Config.variant & 4) turns.take();
       start_qk();
-      if (Config.variant & 4) turns.pass();
       warp.template finish_qk<0>();
       softmax(key);
       warp.round_probabilities();
@@ -112,12 +114,11 @@ __device__ inline void consume(const Attention& call, Pipeline<Config>& pipeline
   turns.finish();
 }
 
-template <DType Type, int Dim, int Variant>
-__global__ void __launch_bounds__(tile_config_of(Dim, Variant).threads(), 1)
+template <DType Type, int Dim>
+__global__ void __launch_bounds__(wgmma_prefill::kThreads, 1)
     wgmma_prefill_kernel(const __grid_constant__ Attention call, const __grid_constant__ Paging paging,
                          const __grid_constant__ TensorMaps maps) {
-  constexpr TileConfig Config = tile_config_of(Dim, Variant);
-  constexpr int kProducerRegisters = Config.consumers == 2 ? 40 : 32, kConsumerRegisters = Config.consumers == 2 ? 232 : 160;
+  constexpr TileConfig Config = tile_config_of(Dim);
   auto& pipeline = *reinterpret_cast<Pipeline<Config>*>(smem);
   static_assert(sizeof pipeline <= Config.smem_bytes());
   const uint32_t warp = ptx::warp_index();
@@ -139,7 +140,7 @@ __global__ void __launch_bounds__(tile_config_of(Dim, Variant).threads(), 1)
     if (warp == 0 && sync::elect_one()) pipeline.produce(call, paging, maps);
     if (warp >= 4 - kClearingWarps) {
       pipeline.template clear_non_finite_values<Type>(threadIdx.x % (kClearingWarps * kLanes),
-                                                      {4, kClearingWarps * kLanes});
+                                                      {kConsumers, kClearingWarps * kLanes});
     }
   } else {
     ptx::grow_to_registers<kConsumerRegisters>();

@@ -10,6 +10,9 @@ namespace gllm::cuda::wgmma_prefill {
 
 inline constexpr int kWarpgroupThreads = 4 * kLanes;
 inline constexpr int kWarpgroupQueries = 64;
+inline constexpr int kConsumers = 2;  // warpgroups
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+inline constexpr int kQueries = kConsumers * kWarpgroupQueries;
 
 // TMA copies boxes of one page's tokens, and of as many bytes of each as the swizzle spans.
 inline constexpr int kBoxTokens = kPageTokens;
@@ -23,27 +26,22 @@ struct TileConfig {
   int dim;
   int value_dim;
   int keys;
-  int consumers;  // warpgroups
-  int stages;     // of keys, and of values
+  int stages;  // of keys, and of values
   int query_stages;
-  int variant;
 
-  constexpr int queries() const { return consumers * kWarpgroupQueries; }
-  constexpr int threads() const { return (1 + consumers) * kWarpgroupThreads; }
   constexpr int smem_bytes() const {
-    const int rows = (query_stages * queries() + stages * keys) * boxes_across(dim);
+    const int rows = (query_stages * kQueries + stages * keys) * boxes_across(dim);
     return (rows + stages * keys * boxes_across(value_dim)) * kBoxRowBytes + kControlBytes;
   }
 };
 
-// `dim` is what prefill::dim_of says.
-constexpr TileConfig tile_config_of(int dim, int variant) {
-  const bool alt = variant & 8;
-  if (dim == 64) return {64, 64, 128, alt ? 3 : 2, 4, 2, variant};
-  if (dim <= 128) return {dim, dim, 128, 2, alt ? 3 : 2, alt ? 1 : 2, variant};
-  if (dim == 192) return {192, 128, 128, 2, 2, 1, variant};
-  return {256, 256, 64, 2, 2, 1, variant};
+// `dim` is what prefill::dim_of says. The stages are as many as smem has room for.
+constexpr TileConfig tile_config_of(int dim) {
+  if (dim <= 128) return {dim, dim, 128, dim == 64 ? 4 : 2, 2};
+  if (dim == 192) return {192, 128, 128, 2, 1};
+  return {256, 256, 64, 2, 1};
 }
+static_assert(tile_config_of(192).smem_bytes() <= 227 * 1024);
 
 struct TensorMaps {
   TensorMap q;

@@ -45,9 +45,8 @@ struct Source {
 // A section's last queries come first, because in causal attention they take longest. The blocks take their turns in
 // ascending and descending order alternately, which evens out their sums. In a ragged batch, every segment has as many
 // work tiles as the longest, and the spare ones are skipped.
-template <TileConfig Config, class Body>
+template <class Body>
 __device__ inline void for_each_work_tile(const Attention& call, const Paging& paging, Body body) {
-  constexpr int kQueries = Config.queries();
   const uint32_t heads = call.heads, all_heads = static_cast<uint32_t>(call.batch) * heads;
   const uint32_t tiles = (static_cast<uint32_t>(call.queries) + kQueries - 1) / kQueries;
   const bool is_paged = paging.segments != nullptr;

@@ -34,7 +34,7 @@ class Warp {
 #pragma unroll
     for (int step = 1; step < Config.dim / kMmaK; ++step) {
       const int box = 2 * kMmaK * step / kBoxRowBytes, byte = 2 * kMmaK * step % kBoxRowBytes;
-      ptx::wgmma_from_smem<Type, true>(scores_, a + (box * Config.queries() * kBoxRowBytes + byte) / 16,
+      ptx::wgmma_from_smem<Type, true>(scores_, a + (box * kQueries * kBoxRowBytes + byte) / 16,
                                        b + (box * Config.keys * kBoxRowBytes + byte) / 16);
     }
     ptx::wgmma_commit();
@@ -59,10 +59,11 @@ class Warp {
     ptx::pin(scores_);
   }
 
+  // Left to itself, ptxas would move this wait above the exponentials, which are to run beside the P V.
   __device__ void finish_pv() {
 #pragma unroll
     for (int i = 0; i < kScoreFragments; ++i) ptx::pin(scores_[i]);
-    if (!(Config.variant & 16)) ptx::scheduling_barrier();
+    ptx::scheduling_barrier();
     ptx::wgmma_wait<0>();
     ptx::pin(acc_);
     ptx::pin(probs_);
@@ -110,7 +111,7 @@ class Warp {
       maxima[row] = fmaxf(halves[0], halves[1]);
       is_stale |= exceeds(maxima[row], row, scale_log2);
     }
-    must_rescale_ = (Config.variant & 2) || __any_sync(~0u, is_stale);
+    must_rescale_ = __any_sync(~0u, is_stale);
     if (must_rescale_) update_maxima(maxima, scale_log2);
 #pragma unroll
     for (int i = 0; i < 2 * kScoreFragments; ++i) {
@@ -149,7 +150,8 @@ class Warp {
       softmax.add_sink(sink, scale);
       const float factor = work.sequence.is_valid() ? softmax.normalizer() : NAN;
       const int query = first_query_ + 8 * row, end = query < work.queries ? columns - own_column : 0;
-      uint16_t* out = static_cast<uint16_t*>(call.out.data) + work.out_start + query * call.out.token_stride + own_column;
+      uint16_t* out =
+          static_cast<uint16_t*>(call.out.data) + work.out_start + query * call.out.token_stride + own_column;
 #pragma unroll
       for (int first = 0; first < kAccFragments; first += 4) {
         uint32_t words[4];

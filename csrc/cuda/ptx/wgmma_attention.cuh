@@ -1,5 +1,5 @@
 // These are the forms of wgmma that attention needs: Q K^T has both operands in smem, and P V has a B whose rows run
-// along N. Both take 16 steps of K in f16 or bf16, and hold their accumulators as ptx::wgmma does.
+// along N. Both take 16 elements of K in f16 or bf16, and hold their accumulators as ptx::wgmma does.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace gllm::cuda::ptx {
 
-// Describes an MN-major operand, swizzled as TMA leaves it: a box has a row of 128 bytes for each step of K, and the
+// Describes an MN-major operand, swizzled as TMA leaves it: a box has a row of 128 bytes for each index of K, and the
 // next 64 columns are in the next box.
 __device__ inline uint64_t wgmma_transposed_descriptor(SmemAddress start, uint32_t box_bytes) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRowsApart = uint64_t{1024 >> 4} << 32;
@@ -18,10 +18,10 @@ __device__ inline uint64_t wgmma_transposed_descriptor(SmemAddress start, uint32
 
 #define GLLM_TEXT_48 GLLM_TEXT_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define GLLM_ACC_48(as, i) GLLM_ACC_32(as, i), GLLM_ACC_16(as, i + 8)
-#define GLLM_WGMMA_IN(type, n, count, rest, ...)                                                                    \
+#define GLLM_WGMMA_IN(type, n, count, rest, ...)                                                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" GLLM_TEXT_##count "}, " rest ";" \
-               : GLLM_ACC_##count("+f", 0)                                                                          \
-               : __VA_ARGS__                                                                                        \
+               : GLLM_ACC_##count("+f", 0)                                                                           \
+               : __VA_ARGS__                                                                                         \
                : "memory")
 #define GLLM_WGMMA_16_BIT(...)          \
   if constexpr (Type == DType::f16) {   \

@@ -98,7 +98,7 @@ std::vector<CatalogueEntry> catalogue(int sm) {
       // Heads of 192 may need either of the two largest kernels, depending on their values.
       const int head_dim = dim > 128 ? kMaxSmallDim : dim;
       all.push_back({instances::prefill_attention(type, dim), "", name, head_dim});
-      if (sm == 90) all.push_back({instances::wgmma_prefill(type, dim, 0), "", name, head_dim});
+      if (sm == 90) all.push_back({instances::wgmma_prefill(type, dim), "", name, head_dim});
     }
   }
   for (FormatId format = 0; format < kFormatCount; ++format) add_format(all, sm, format);

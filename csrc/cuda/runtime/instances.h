@@ -88,9 +88,9 @@ inline Kernel<Attention, Paging> prefill_attention(DType type, int head_dim) {
   return Kernel<Attention, Paging>("attention/prefill.cu", "prefill_attention_kernel", {type, head_dim})
       .with_max_smem();
 }
-inline Kernel<Attention, Paging, cuda::wgmma_prefill::TensorMaps> wgmma_prefill(DType type, int head_dim, int variant) {
+inline Kernel<Attention, Paging, cuda::wgmma_prefill::TensorMaps> wgmma_prefill(DType type, int head_dim) {
   using Prefill = Kernel<Attention, Paging, cuda::wgmma_prefill::TensorMaps>;
-  return Prefill("attention/wgmma_prefill.cu", "wgmma_prefill_kernel", {type, head_dim, variant}).with_max_smem();
+  return Prefill("attention/wgmma_prefill.cu", "wgmma_prefill_kernel", {type, head_dim}).with_max_smem();
 }
 inline Kernel<Attention, cuda::decode::SplitKv, float*> decode_attention(DType type, int rows,
                                                                          int max_dim = kMaxSmallDim, int mma_dim = 0) {

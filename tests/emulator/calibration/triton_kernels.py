@@ -38,10 +38,8 @@ def descriptors(a, b, c, m, n, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl.con
     row, column = tl.program_id(0) * BM, tl.program_id(1) * BN
     sums = tl.zeros((BM, BN), tl.float32)
     for start in tl.range(0, k, BK, warp_specialize=VARIANT == "specialized"):
-        if VARIANT == "heads":  # A is one head of one sequence in a batch.
-            x = a.load([1, 2, row, start]).reshape(BM, BK)
-        else:
-            x = a.load([row, start])
+        # With "heads", A is one head of one sequence in a batch.
+        x = a.load([1, 2, row, start]).reshape(BM, BK) if VARIANT == "heads" else a.load([row, start])
         if VARIANT == "decoded":  # A passes through registers, as quantized weights do.
             x = x.to(b.dtype)
         sums = tl.dot(x, b.load([column, start]).T, sums)
