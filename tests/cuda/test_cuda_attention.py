@@ -144,6 +144,11 @@ def test_the_order_of_blocks_changes_no_bit(emulated):
     assert torch.equal(run(emulated, *tensors), run(EmulatedCard(emulated.gpu.sm, seed=7), *tensors))
 
 
+def test_more_splits_than_a_warp_has_lanes(card):
+    tensors = operands(1, 4500, head_dim=8, dtype=F16)
+    assert_attends(run(card, *tensors), *tensors)
+
+
 def test_a_full_grid_is_not_split(emulated):
     card, tensors = EmulatedCard(emulated.gpu.sm, sm_count=1), operands(1, 400, heads=(4, 4), head_dim=8, dtype=BF16)
     assert_attends(run(card, *tensors, causal=True), *tensors, causal=True)

@@ -48,18 +48,20 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim, 
   };
 
   // The splits divide only the visible keys, so they stay even while a preallocated KV cache fills.
-  const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
-  const int split_keys =
-      (max(seen.end - seen.begin, 0) + split_kv.splits * kLanes - 1) / (split_kv.splits * kLanes) * kLanes;
-  const int begin = seen.begin + split * split_keys, end = min(begin + split_keys, seen.end);
+  const auto own_keys = [&] {
+    const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
+    const int split_keys =
+        (max(seen.end - seen.begin, 0) + split_kv.splits * kLanes - 1) / (split_kv.splits * kLanes) * kLanes;
+    const int begin = seen.begin + split * split_keys;
+    return KeyRange{begin, min(begin + split_keys, seen.end)};
+  };
 
-  // The first keys and values travel while the queries do. A mask might hide them all.
-  if (const int key = begin + threadIdx.x; key < end && call.mask.data == nullptr) {
-    for (const Heads* cache : {&call.k, &call.v}) {
-      const int size = bytes_of(cache->type), bytes = size * (cache == &call.k ? head_dim : value_dim);
-      const auto* row = static_cast<const uint8_t*>(cache->data) + cache->offset(batch, kv_head, key) * size;
+  // The first keys and values travel while the queries do.
+  if (const int key = own_keys().begin + threadIdx.x; Dim != 0 && key < own_keys().end) {
 #pragma unroll 1
-      for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(row + byte);
+    for (int column = 0; column < head_dim; column += 64) {
+      ptx::prefetch_to_l2(static_cast<const uint16_t*>(call.k.data) + call.k.offset(batch, kv_head, key) + column);
+      ptx::prefetch_to_l2(static_cast<const uint16_t*>(call.v.data) + call.v.offset(batch, kv_head, key) + column);
     }
   }
 
@@ -78,6 +80,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Type, Rows, MaxDim, 
   }
   __syncthreads();
 
+  const int begin = own_keys().begin, end = own_keys().end;
   const auto reader_of = [&](const Heads& heads, int dim) {
     const int64_t start = heads.offset(batch, kv_head, 0);
     if constexpr (Dim == 0) {
@@ -127,28 +130,30 @@ __global__ void __launch_bounds__(kMaxHeadDim)
   const int lane = threadIdx.x % kLanes;
   const bool has_column = threadIdx.x < call.value_size();
 
-  // All loads go out before the first is used, since their latency is most of this kernel's time.
   static_assert(kMaxSplits == 2 * kLanes);
   OnlineSoftmax own[2];
-  float terms[kMaxSplits];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float* state = states + (i * kLanes + lane) * pitch;
     if (i * kLanes + lane < count) own[i] = {state[0], state[1]};
   }
-#pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
-    terms[split] = has_column && split < count ? states[split * pitch + kStateHeader + threadIdx.x] : 0;
-  }
-
   OnlineSoftmax merged = {max_over_lanes<kLanes>(fmaxf(own[0].row_max, own[1].row_max))};
   const float weights[] = {merged.prob_of(own[0].row_max), merged.prob_of(own[1].row_max)};
   merged.row_sum = ptx::sum_over_lanes<kLanes>(fmaf(weights[0], own[0].row_sum, weights[1] * own[1].row_sum));
   merged.add_sink(sink_of(call, head));
+
+  constexpr int kInFlight = 16;  // The latency of these loads is most of this kernel's time.
   float sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kInFlight) {
+    const float weight = first < kLanes ? weights[0] : weights[1];
+    float terms[kInFlight];
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
-    sum = fmaf(ptx::value_of_lane(weights[split / kLanes], split % kLanes), terms[split], sum);
+    for (int i = 0; i < kInFlight; ++i) {
+      terms[i] = has_column && first + i < count ? states[(first + i) * pitch + kStateHeader + threadIdx.x] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) sum = fmaf(ptx::value_of_lane(weight, (first + i) % kLanes), terms[i], sum);
   }
   if (has_column) store_float(call.out.data, call.out.type, start + threadIdx.x, sum * merged.normalizer());
 }

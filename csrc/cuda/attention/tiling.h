@@ -18,7 +18,7 @@ constexpr bool is_large(int64_t head_dim, int64_t value_dim) {
 // A state begins with its OnlineSoftmax, padded to 16 bytes. merge_state.cuh has the layout.
 inline constexpr int kStateHeader = 4;
 
-inline constexpr int kMaxSplits = 64;  // A thread of the merge has a register for each.
+inline constexpr int kMaxSplits = 64;  // A warp of the merge weighs two in each lane.
 
 constexpr int state_floats(int64_t head_dim) { return kStateHeader + static_cast<int>(head_dim); }
 
