@@ -7,7 +7,7 @@ import gllm_ext
 from emulator import calibration
 from gllm_ext import ops
 from support import recurrent, step_operators
-from support.attention import call_each_cuda_kernel
+from support.attention import call_each_cuda_kernel, operands
 from support.blocks import FORMATS, random_weight
 from support.cards import expression_of
 from support.compilers import entries
@@ -72,6 +72,12 @@ def test_the_kernels_of_a_plan(emulated):
     launch_small_operators_of_plans(emulated)
     assert ("persistent_gemv_kernel" in emulated.kernels()) == (emulated.gpu.sm >= 80)
     assert {"joined_gemv_kernel", "paged_attention_kernel"} <= set(emulated.kernels())
+    assert calibration.uncalibrated(emulated.gpu.launches) == []
+
+
+def test_prefill_attention(emulated):
+    for dtype in (torch.float16, torch.bfloat16):
+        emulated.run(gllm_ext.ops.attention, *operands(9, 1, dtype=dtype))
     assert calibration.uncalibrated(emulated.gpu.launches) == []
 
 

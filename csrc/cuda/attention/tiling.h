@@ -18,6 +18,8 @@ constexpr bool is_large(int64_t head_dim, int64_t value_dim) {
 // A state begins with its OnlineSoftmax, padded to 16 bytes. merge_state.cuh has the layout.
 inline constexpr int kStateHeader = 4;
 
+inline constexpr int kMaxSplits = 64;  // A warp of the merge weighs two in each lane.
+
 constexpr int state_floats(int64_t head_dim) { return kStateHeader + static_cast<int>(head_dim); }
 
 // q8_0 is dequantized to bf16.
@@ -42,6 +44,9 @@ struct SplitKv {
   int value_lanes;  // This power of two covers the vecs of one value, or is a whole warp.
 };
 
+// Returns the number of blocks of the dense kernel on the tensor cores that the registers of an SM have room for.
+constexpr int resident_mma_blocks(int mma_dim) { return mma_dim == 64 ? 4 : mma_dim == 128 ? 3 : 2; }
+
 inline constexpr int kMmaDims[] = {64, 128, 256};
 
 // Returns the head dimension that the paged kernel pads to on the tensor cores, or 0 if it must use the FMA units.
@@ -57,6 +62,20 @@ constexpr int max_dim_of(int64_t head_dim, int64_t value_dim) {
 constexpr int paged_rows_of(int max_dim) { return max_dim > kMaxSmallDim ? kLargeHeadRows : kMaxRows; }
 
 }  // namespace decode
+
+namespace append {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * kLanes;
+inline constexpr int kLaneHeads = 3;  // A lane loads its vecs of so many heads before it waits for any.
+
+struct Grid {
+  uint32_t token_blocks;
+  uint32_t block_heads;
+  int head_lanes;  // This power of two covers a head with two vecs each. With 0, heads cannot be moved in vecs.
+};
+
+}  // namespace append
 
 namespace prefill {
 

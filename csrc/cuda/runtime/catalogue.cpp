@@ -95,11 +95,16 @@ std::vector<CatalogueEntry> catalogue(int sm) {
     for (const int rows : {1, 4, decode::kMaxRows}) all.push_back({instances::decode_attention(type, rows), "", name});
     all.push_back({instances::decode_attention(type, decode::kLargeHeadRows, kMaxHeadDim), "", name, kMaxHeadDim});
     if (!has_mma(type, sm)) continue;
+    for (const int dim : decode::kMmaDims) {
+      all.push_back({instances::decode_attention(type, decode::kMaxRows, kMaxSmallDim, dim), "", name, dim});
+    }
     for (const int dim : large_head::kHeadDims)
       all.push_back({instances::large_head_attention(type, dim), "", name, dim});
     for (const int dim : prefill::kHeadDims) {
       // Heads of 192 may need either of the two largest kernels, depending on their values.
-      all.push_back({instances::prefill_attention(type, dim), "", name, dim > 128 ? kMaxSmallDim : dim});
+      const int head_dim = dim > 128 ? kMaxSmallDim : dim;
+      all.push_back({instances::prefill_attention(type, dim), "", name, head_dim});
+      if (sm == 90) all.push_back({instances::wgmma_prefill(type, dim), "", name, head_dim});
     }
   }
   for (FormatId format = 0; format < kFormatCount; ++format) add_format(all, sm, format);
