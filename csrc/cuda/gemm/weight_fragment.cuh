@@ -60,8 +60,10 @@ class MetadataFragment {
 
 template <GemmTraits Traits>
 struct WeightFragment {
-  using WeightOnly = std::conditional_t<is_dense(Traits.format), WeightOnlyDense<Traits.format, Traits.type()>,
-                                        WeightOnlyPacked<Traits.format, Traits.type()>>;
+  static constexpr FormatId kId = Traits.format;
+  using Packed = std::conditional_t<Traits.type() == DType::bf16 && kHasIntegerCodes<kId> && !kHasTinyScales<kId>,
+                                    WeightOnlyIntegers<kId>, WeightOnlyPacked<kId, Traits.type()>>;
+  using WeightOnly = std::conditional_t<is_dense(kId), WeightOnlyDense<kId, Traits.type()>, Packed>;
   using LowPrecision = std::conditional_t<is_dense(Traits.format), LowPrecisionDense, LowPrecisionPacked<Traits>>;
 
   std::conditional_t<Traits.is_low_precision(), LowPrecision, WeightOnly> values;

@@ -10,9 +10,11 @@
 #include "cuda/common/convert.cuh"
 #include "cuda/dequant/dequant.cuh"
 #include "cuda/dequant/scales.cuh"
+#include "cuda/dequant/subnormal.cuh"
 #include "cuda/gemm/operands.cuh"
 #include "cuda/ptx/loads.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/reciprocal.cuh"
 #include "cuda/ptx/warp.cuh"
 
 namespace gllm::cuda {
@@ -33,8 +35,12 @@ struct WeightOnlyOperands : Operands {
   }
 };
 
+// The f32 scale of a byte may be too small for 16 bits where its weights are not.
+template <FormatId Id>
+inline constexpr bool kHasTinyScales = kEncoding<Id>.dtype != DType::f16 && kEncoding<Id>[Field::code].bits == 8;
+
 // Scales are combined in f32. In f16 they are then rounded, and one instruction scales a pair of exact integers. A bf16
-// has too few bits to be rounded twice: its scale comes in two pieces, and a weight with an offset is made in f32.
+// has too few bits to be rounded twice, so its scale comes in two pieces.
 template <FormatId Id, DType Type>
 class WeightOnlyPacked {
  public:
@@ -45,7 +51,8 @@ class WeightOnlyPacked {
       const float upper = own.scales[0][group], lower = own.scales[1][group];
       scales_[group] = keep(upper, lower);
       if constexpr (kHasOffsets) {
-        seconds_[group] = keep(offset_of(upper, own.offsets[0][group]), offset_of(lower, own.offsets[1][group]));
+        constexpr float kSign = Scales<Id>::kOffsetSign;
+        seconds_[group] = keep(kSign * own.offsets[0][group], kSign * own.offsets[1][group]);
       } else if constexpr (kSplitsScales) {
         const float2 rounded = ptx::unpack_bf16(scales_[group]);
         seconds_[group] = keep(upper - rounded.x, lower - rounded.y);
@@ -79,10 +86,9 @@ class WeightOnlyPacked {
   static constexpr int kGroups = Scales<Id>::kGroups;
   static constexpr int kGroupVecs = Scales<Id>::kGroup / kVecElems;
   static constexpr bool kHasOffsets = Scales<Id>::kHasOffsets;
-  // The f32 scale of a byte may be too small for 16 bits where its weights are not.
-  static constexpr bool kHasTinyScales = kEncoding<Id>.dtype != DType::f16 && kEncoding<Id>[Field::code].bits == 8;
-  static constexpr bool kScalesInF32 = Type == DType::f32 || kHasTinyScales || (Type == DType::bf16 && kHasOffsets);
-  static constexpr DType kValueType = Type == DType::bf16 && !kHasTinyScales ? DType::bf16 : DType::f16;
+  static constexpr bool kScalesInF32 = Type == DType::f32 || kHasTinyScales<Id>;
+  static constexpr DType kValueType = kScalesInF32 ? DType::f16 : Type;
+  static_assert(kValueType == DType::f16 || !kHasOffsets, "only WeightOnlyIntegers takes an offset in bf16");
   // Other kinds of scale are exact in bf16.
   static constexpr bool kSplitsScales =
       Type == DType::bf16 && !kScalesInF32 && (kEncoding<Id>.dtype == DType::f16 || kEncoding<Id>.dtype == DType::f32);
@@ -108,12 +114,6 @@ class WeightOnlyPacked {
     }
   }
 
-  __device__ static float offset_of(float scale, float stored) {
-    constexpr float kOrigin = kValueOrigin<Id, kValueType>;
-    const float offset = Scales<Id>::kOffsetSign < 0 ? -stored : stored;
-    return kOrigin == 0 ? offset : fmaf(scale, kOrigin, offset);
-  }
-
   template <int Half>
   __device__ static Halves weights_of(uint32_t pair, Halves scale, Halves second) {
     if constexpr (kValueUnit<Id, kValueType> != 1) {
@@ -123,14 +123,8 @@ class WeightOnlyPacked {
     }
     if constexpr (kScalesInF32) {
       const float factor = Half == 0 ? scale.x : scale.y, offset = Half == 0 ? second.x : second.y;
-      if constexpr (kValueType == DType::bf16) {
-        // Read as an f32, the pair is its high half plus 0x4300 / 65536, to within 1/2000 of a code's step.
-        const float high_offset = fmaf(factor, -0x4300p-16f, offset);
-        return {fmaf(__uint_as_float(pair << 16), factor, offset), fmaf(__uint_as_float(pair), factor, high_offset)};
-      } else {
-        const float2 values = ptx::unpack_f16(pair);
-        return {fmaf(values.x, factor, offset), fmaf(values.y, factor, offset)};
-      }
+      const float2 values = ptx::unpack_f16(pair);
+      return {fmaf(values.x, factor, offset), fmaf(values.y, factor, offset)};
     } else if constexpr (kHasOffsets) {
       return ptx::fma_pairs<Type>(pair, ptx::broadcast<Half>(scale), ptx::broadcast<Half>(second));
     } else if constexpr (kSplitsScales) {
@@ -145,6 +139,101 @@ class WeightOnlyPacked {
   uint32_t t_;
   Halves scales_[kGroups];
   Halves seconds_[kGroups];  // These are the offsets, or else what rounding took from the scales.
+};
+
+// This dequantizes integer codes to bf16 with three FMAs for a pair, of which only the last has a rounding that counts:
+//
+//     value = code - zero        rest = value * low + residue        weight = value * high + rest
+//
+// The scale is high + low. An offset is split into a whole number of scales, which is the zero, and a residue of at
+// most half a scale. So the value is exact, and the rest is small beside the group's weights.
+template <FormatId Id>
+class WeightOnlyIntegers {
+ public:
+  __device__ WeightOnlyIntegers(ptx::SmemAddress w_block, uint32_t lane) : packed_tile_(w_block, lane) {
+    const Scales<Id> own(packed_tile_, lane % 4);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float upper = kSubnormalUnit * own.scales[0][group], lower = kSubnormalUnit * own.scales[1][group];
+      Group& to = groups_[group];
+      to.high = ptx::pack<kType>(upper, lower);
+      const float2 high = ptx::unpack_bf16(to.high);
+      to.low = ptx::pack<kType>(upper - high.x, lower - high.y);
+      if constexpr (kHasOffsets) {
+        const float2 first = split_offset(upper, own.offsets[0][group]);
+        const float2 second = split_offset(lower, own.offsets[1][group]);
+        to.negated_zero = ptx::pack<kType>(first.x, second.x);
+        to.residue = ptx::pack<kType>(first.y, second.y);
+      }
+    }
+  }
+
+  template <int XBlock>
+  __device__ Operands dequantize() const {
+    constexpr int kVecs = WeightOnlyOperands<kType>::kVecs;
+    WeightOnlyOperands<kType> operands;
+    static_for<kVecs / kGroupVecs>([&]<int I>() {
+      const Group group = fetch(XBlock * kVecs / kGroupVecs + I);
+      static_for<2 * kGroupVecs>([&]<int J>() {
+        constexpr int kVec = I * kGroupVecs + J / 2;
+        operands.set(kVec, J % 2, weights_of<J % 2, XBlock * kVecs + kVec>(group));
+      });
+    });
+    return operands;
+  }
+
+ private:
+  static constexpr DType kType = DType::bf16;
+  static constexpr int kGroups = Scales<Id>::kGroups;
+  static constexpr int kGroupVecs = Scales<Id>::kGroup / kVecElems;
+  static constexpr bool kHasOffsets = Scales<Id>::kHasOffsets;
+  static_assert(kValueUnit<Id> == 1);
+  static_assert(!kHasOffsets || (kEncoding<Id>.code == Code::biased && kEncoding<Id>.zero == 0 &&
+                                 kEncoding<Id>[Field::code].bits < 8 && !kEncoding<Id>.has(Field::zero)));
+
+  // Each word holds a number for both of the lane's rows. Values are in units of kSubnormalUnit.
+  struct Group {
+    uint32_t high;
+    uint32_t low;
+    uint32_t negated_zero = 0;
+    uint32_t residue = twice(0x8000);
+  };
+
+  // Returns the negated zero and the residue. The zero stays within 128, so that a bf16 holds every value. Saturating
+  // also takes care of a scale of 0.
+  __device__ static float2 split_offset(float scale, float stored) {
+    static_assert(kSubnormalUnit == 256, "so that saturating leaves 128 on each side");
+    constexpr float kRounder = 0x1.8p23f / kSubnormalUnit;
+    const float offset = Scales<Id>::kOffsetSign < 0 ? -stored : stored;
+    const float place = __saturatef(fmaf(offset, ptx::approximate_reciprocal(scale), 0.5f));
+    const float negated_zero = (place + (kRounder - 0.5f)) - kRounder;
+    return {negated_zero, fmaf(scale, -negated_zero, offset)};
+  }
+
+  // Fetches a group's numbers from the lane whose quarter it is in.
+  __device__ Group fetch(int index) const {
+    Group group = groups_[index % kGroups];
+    group.high = ptx::value_in_quad(group.high, index / kGroups);
+    group.low = ptx::value_in_quad(group.low, index / kGroups);
+    if constexpr (kHasOffsets) {
+      group.negated_zero = ptx::value_in_quad(group.negated_zero, index / kGroups);
+      group.residue = ptx::value_in_quad(group.residue, index / kGroups);
+    }
+    return group;
+  }
+
+  template <int Half, int Vec>
+  __device__ uint32_t weights_of(const Group& group) const {
+    const uint32_t values =
+        code_pair_plus<Half, Vec>(packed_tile_, kHasOffsets ? ptx::broadcast<Half>(group.negated_zero)
+                                                            : negated_zero_pair<Half, Vec>(packed_tile_));
+    const uint32_t rest =
+        ptx::fma_pairs<kType>(values, ptx::broadcast<Half>(group.low), ptx::broadcast<Half>(group.residue));
+    return ptx::fma_pairs<kType>(values, ptx::broadcast<Half>(group.high), rest);
+  }
+
+  PackedTile<Id> packed_tile_;
+  Group groups_[kGroups];
 };
 
 template <FormatId Id, DType Type>
