@@ -40,7 +40,7 @@ KERNELS = [
     *[Triton(sm, "descriptors", "fp16", (128, 64, depth)) for sm in (90, 100) for depth in (16, 32, 64)],
     *[Triton(sm, "descriptors", element, (128, 128, 64), "decoded") for sm in (90, 100) for element in HALVES],
     *[Triton(sm, "descriptors", "fp32", (128, 64, 32), "decoded") for sm in (90, 100)],
-    Triton(90, "descriptors", "bf16", (128, 128, 64), "narrowed"),
+    *[Triton(90, "descriptors", "bf16", (128, 128, 64), variant) for variant in ("narrowed", "swapped")],
     Triton(100, "descriptors", "bf16", (128, 128, 64), "specialized"),
     Triton(100, "fragments", "bf16", (128, 64, 64), "16x128b"),
     Triton(100, "fragments", "i8", (128, 64, 128), "16x128b"),

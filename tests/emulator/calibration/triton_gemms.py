@@ -37,7 +37,7 @@ class Triton:
         if self.variant in SCALE_TYPES:
             return [self.element, self.element, "fp32", *["fp8e4nv" if self.variant == "nvfp4" else "u8"] * 2]
         a = "i8" if self.variant == "decoded" else self.a_element or self.element
-        c = "i32" if self.element == "i8" else "fp16" if self.variant == "narrowed" else "fp32"
+        c = "i32" if self.element == "i8" else "fp16" if self.variant in ("narrowed", "swapped") else "fp32"
         return [a, self.element, c]
 
     def compile(self):

@@ -41,7 +41,11 @@ def descriptors(a, b, c, m, n, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl.con
         x = a.load([row, start])
         if VARIANT == "decoded":  # A passes through registers, as quantized weights do.
             x = x.to(b.dtype)
-        sums = tl.dot(x, b.load([column, start]).T, sums)
+        y = b.load([column, start])
+        # Swapped, it computes the transpose of a square tile, which stmatrix turns back.
+        sums = tl.dot(y, x.T, sums) if VARIANT == "swapped" else tl.dot(x, y.T, sums)
+    if VARIANT == "swapped":
+        sums = sums.T
     c.store([row, column], sums.to(c.dtype))
 
 
