@@ -184,6 +184,7 @@ def rope(
     /,
 ) -> None: ...
 
+MAX_CLUSTER_BLOCKS: int
 MAX_GEMV_TOKENS: int
 PACKED_TILE_COLUMNS: int
 TOKEN_MULTIPLE: int
@@ -195,6 +196,10 @@ class TileConfig:
     registers: int
     stages: int
     shared_bytes: int
+    blocks_per_sm: int
+    stage_x_blocks: int
+    can_multicast: bool
+    can_reduce_in_cluster: bool
     x_block_columns: int
     x_block_bytes: int
     promotion_instructions: float

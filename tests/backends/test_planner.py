@@ -8,7 +8,10 @@ import torch
 
 import gllm_ext
 from gllm_ext import explain
-from gllm_ext._backends.cuda.planner import ARCHITECTURES
+from gllm_ext._backends.cuda import backend as cuda
+from gllm_ext._backends.cuda.planner import ARCHITECTURES, target_of
+from gllm_ext._backends.cuda.planner.costs import gemm_plans
+from gllm_ext._backends.cuda.planner.plan import MatmulProblem
 from support.blocks import FORMATS, FOUR_BIT
 from support.gemms import tf32_allowed
 
@@ -68,11 +71,44 @@ def test_every_plan_fits_its_gpu(sm):
             assert 0 < plan.occupancy <= 1
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
-def test_k_is_split_when_there_are_too_few_tiles(arch):
-    assert explain("q4_k", 16, 1024, 16384, arch=arch).split_k >= 8
-    assert explain("q4_k", 16, 1024, 256, arch=arch).split_k == 1
-    assert explain("q4_k", 128, 128256, 4096, arch=arch).split_k == 1
+@each_sm
+def test_the_native_module_takes_every_gemm_that_the_planner_compares(sm):
+    """It checks a plan's tile, splits and cluster before it sizes the workspace."""
+    target = target_of(sm)
+    for format, tokens, (rows, columns) in itertools.product(("q4_k", "q8_0"), (16, 48, 512), SHAPES):
+        problem = MatmulProblem(format, tokens, rows, columns, torch.float16)
+        plans = list(gemm_plans(target, target.families[0], problem))
+        assert plans
+        for plan in plans:
+            tile = plan._family, plan.input, False, plan.tile[0], plan.stages
+            choices = *tile, plan.split_k, plan.cluster, target.architecture.sm_count, False
+            floats = cuda.native().gemm_workspace(tokens, format, rows, columns, choices)
+            has_reduce_pass = plan.split_k > 1 and (plan.unit != "wgmma" or plan.cluster == 1)
+            assert floats == has_reduce_pass * plan.split_k * tokens * rows
+
+
+@each_sm
+def test_split_k_leaves_no_sm_a_large_share_of_a_narrow_matrix(sm):
+    for tokens in (16, 128):
+        plan = explain("q4_k", tokens, 512, 32768, arch=f"sm_{sm}")
+        blocks = -(-tokens // plan.tile[0]) * 512 // plan.tile[1] * plan.split_k
+        assert blocks >= ARCHITECTURES[sm].sm_count / 3
+
+
+@each_sm
+def test_a_larger_matrix_never_costs_less(sm):
+    for tokens in (16, 512):
+        costs = [explain("q4_k", tokens, size, size, arch=f"sm_{sm}").cost for size in (256, 1024, 4096, 16384)]
+        assert costs == sorted(costs)
+
+
+def test_without_clusters_no_plan_has_one(monkeypatch):
+    def clusters():
+        return {explain("q4_k", tokens, *shape, arch="sm_90").cluster for tokens in (16, 512) for shape in SHAPES}
+
+    assert clusters() > {1}
+    monkeypatch.setenv("GLLM_CUDA_CLUSTERS", "0")
+    assert clusters() == {1}
 
 
 def test_no_estimate_beats_the_h100s_data_sheet():

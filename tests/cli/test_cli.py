@@ -122,7 +122,7 @@ def test_info_shows_the_planners_choices_and_reasons(run):
     assert re.search(r"Kernels .*q4_k.*\n.*(gemm_wmma|gemv).*estimated", run("info").out)
     out = run("info", "--arch", "sm_90").out
     assert re.search(r"1 token +gemv on mma.*one token", out)
-    assert re.search(r"64 tokens +gemm_wgmma, tile 64x128x64, 8 stages.*bound by", out)
+    assert re.search(r"64 tokens +gemm_wgmma, tile 64x128x\d+, \d stages.*bound by", out)
 
 
 @pytest.mark.network

@@ -42,9 +42,10 @@ def launch_main_loops(card, family):
     """Between formats they differ only in dequantizing, which has no such forms, and in dense or packed."""
     for format in ("q4_k", "f16"):
         for gemm in distinct_kernels(card.target, family, format):
-            for cluster in (1, 2) if gemm.family.is_persistent else (1,):
-                x, weight = torch.ones(1, 512, dtype=gemm.dtype), random_weight(format, 130, 512)[0]
-                gemm.run(card, x, weight, parts=2, cluster=cluster)
+            x, weight = torch.ones(1, 512, dtype=gemm.dtype), random_weight(format, 136, 512)[0]
+            gemm.run(card, x, weight, parts=2)
+            if gemm.family.is_persistent:
+                gemm.run(card, x, weight, cluster=gemm.cluster_size(1))
 
 
 def launch_small_operators_of_plans(card):

@@ -72,17 +72,15 @@ def test_several_tiles_for_each_block(loop, format, parts, cluster, sm_count):
     gemm = loop.gemms(format, torch.float16)[0]
     # Five tiles of tokens are a band and a bit.
     tokens, rows = gemm.tile_config.tokens * (4 if parts == 1 else 1) + 1, gemm.tile_config.rows + 4
-    loop.check(
-        gemm, tokens, rows, 290, None, None, parts, cluster if gemm.family.is_persistent else 1, sm_count=sm_count
-    )
+    loop.check(gemm, tokens, rows, 290, None, None, parts, min(cluster, gemm.cluster_size(parts)), sm_count=sm_count)
 
 
 def test_a_card_can_be_given_fewer_sms_than_it_has():
     """That is how a real card's persistent blocks get a second job in the test above."""
-    card, (weight, floats), x = EmulatedCard(90), random_weight("q4_k", 512, 256), torch.randn(9, 256).half()
+    card, (weight, floats), x = EmulatedCard(90), random_weight("q4_k", 7 * 128, 256), torch.randn(9, 256).half()
     with on_sms(3):
         assert_close(gemms(card.target, card.target.families[0], "q4_k")[0].run(card, x, weight), x, weight, floats)
-    assert card.gpu.launches[-1].grid[0] == 3
+    assert card.gpu.launches[-1].grid[0] == 3 * 2  # Two blocks of this tile share an SM.
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -94,12 +92,35 @@ def test_random_shapes_plans_and_epilogues(loop, seed):
     tokens = choose.choice([1, 9, gemm.tile_config.tokens // 2 + 1, gemm.tile_config.tokens + 1])
     bias = choose.choice([None, torch.randn(rows), torch.randn(rows, dtype=gemm.dtype)])
     parts = choose.choice([1, -(-columns // 256)])
-    cluster = 2 if gemm.family.is_persistent and rows in (129, 132) else 1
+    cluster = gemm.cluster_size(parts) if rows in (129, 132) else 1
     loop.check(gemm, tokens, rows, columns, bias, choose.choice([None, *ACTIVATIONS]), parts, cluster, sm_count=4)
 
 
 def test_uneven_splits_of_k(loop):
     loop.check(loop.gemms("q5_0")[0], 7, 36, 6 * 256 + 32, torch.randn(36), "silu", parts=3)
+
+
+@pytest.mark.parametrize(("tile", "parts", "columns"), [(16, 8, 8), (32, 3, 7), (64, 5, 5), (256, 2, 2)])
+def test_a_cluster_adds_up_its_splits_to_the_same_bits_as_the_second_kernel(loop, tile, parts, columns):
+    if loop.family.unit != "wgmma":
+        pytest.skip("only wgmma adds up splits in a cluster")
+    (gemm,) = (gemm for gemm in loop.gemms("q4_k", torch.bfloat16) if gemm.tile_config.tokens == tile)
+    tokens, rows = (tile + 3, 131) if tile == 16 else (tile - 5, 36)
+    weight, floats = random_weight("q4_k", rows, 256 * columns)
+    x, bias = torch.randn(tokens, 256 * columns, dtype=gemm.dtype), torch.randn(rows)
+    expected = gemm.run(next(loop.cards()), x, weight, bias, "silu", parts)
+    assert_close(expected, x, gllm_ext.quantize(floats, "bf16"), floats, bias, "silu")
+    for card in loop.cards(sm_count=2):
+        assert torch.equal(gemm.run(card, x, weight, bias, "silu", parts, cluster=parts), expected)
+
+
+@pytest.mark.parametrize(("tile", "dtype"), [(16, torch.float16), (64, torch.bfloat16), (256, torch.bfloat16)], ids=str)
+def test_tma_stores_a_16_bit_result_up_to_its_edges(loop, tile, dtype):
+    """Rows of y are whole vectors, but end within a warp's row tile. A block has several work tiles."""
+    if loop.family.unit != "wgmma":
+        pytest.skip("only wgmma stores by TMA")
+    (gemm,) = (gemm for gemm in loop.gemms("q4_k", dtype) if gemm.tile_config.tokens == tile)
+    loop.check(gemm, tile + 5, 200, 256, torch.randn(200, dtype=dtype), sm_count=1)
 
 
 @pytest.mark.parametrize("format", ["q4_0", "q4_k", "q2_k", "q8_k", "iq4_xs", "iq2_s", "mxfp4", "nvfp4", "fp8_e4m3"])
@@ -119,6 +140,17 @@ def test_weights_are_rounded_at_most_three_times_over_the_types_range(loop, form
         # A tensor core aligns its terms as if a zero were 2^-126, so a row's largest weight cuts off far smaller ones.
         floor = 2.0**-24 if gemm.dtype == torch.float16 else 2.0**-148 * floats.abs().amax(1, keepdim=True).double()
         assert ((actual - floats[:, ::3]).abs() <= 3 * rounding * sizes[:, ::3] + floor).all(), gemm
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q2_k", "q4_k", "q5_k", "q6_k", "q8_0", "int4"])
+def test_weights_in_bf16_are_as_close_as_if_rounded_once(loop, format):
+    """Rounding a scale or an offset first would add a quarter or more. The rows' means move the offsets about."""
+    if torch.bfloat16 not in loop.family.types:
+        pytest.skip("this loop has no bf16")
+    weight = gllm_ext.quantize(torch.randn(32, 256) + torch.linspace(-4, 4, 32)[:, None], format)
+    gemm, floats = loop.gemms(weight._layout, torch.bfloat16)[0], weight.dequantize()[:, ::7]
+    actual = gemm.run(next(loop.cards()), torch.eye(256, dtype=torch.bfloat16)[::7], weight).T
+    assert (actual - floats).norm() <= 1.03 * (floats.bfloat16() - floats).norm()
 
 
 @pytest.mark.parametrize("poison", [float("nan"), -float("inf")])
@@ -143,12 +175,19 @@ def test_sums_stay_in_f32_until_the_epilogue_is_done(loop, parts):
 
 @pytest.mark.parametrize(
     ("choices", "message"),
-    [({"parts": 0}, "empty"), ({"parts": 3}, "empty"), ({"cluster": 2}, "clusters"), ({"cluster": 0}, "clusters")],
+    [
+        ({"parts": 0}, "empty"),
+        ({"parts": 7}, "empty"),
+        ({"cluster": 2}, "clusters"),
+        ({"cluster": 0}, "clusters"),
+        ({"parts": 4, "cluster": 2}, "clusters"),
+        ({"parts": 16, "cluster": 16}, "clusters"),
+    ],
 )
 def test_the_native_module_checks_the_plan_itself(loop, choices, message):
-    gemm, weight = loop.gemms("q4_0", torch.float16)[0], random_weight("q4_0", 16, 1024)[0]
+    gemm, weight = loop.gemms("q4_0", torch.float16)[0], random_weight("q4_0", 16, 4096)[0]
     with pytest.raises(ValueError, match=message):
-        gemm.run(next(loop.cards()), torch.ones(9, 1024).half(), weight, **choices)
+        gemm.run(next(loop.cards()), torch.ones(9, 4096).half(), weight, **choices)
 
 
 def test_a_tile_that_no_kernel_has_is_refused(loop):

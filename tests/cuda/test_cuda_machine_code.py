@@ -18,7 +18,7 @@ from support.gemms import distinct, distinct_kernels, gemm_name, gemms, narrow_a
 from support.machine_code import Instruction, disassemble, resources
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-TMA_RINGS = [r"UTMALDG\.2D\.MULTICAST", "UBLKCP", r"SYNCS\.PHASECHK"]
+TMA_RINGS = [r"UTMALDG\.2D", "UBLKCP", r"SYNCS\.PHASECHK"]
 # The product's instruction for each type, and the others that the main loop is built on.
 INSTRUCTIONS = {
     "sm70": ({F16: r"HMMA\.884\.F32"}, [r"LDG\.E\.(NA\.)?128"]),
@@ -145,6 +145,9 @@ def test_the_main_loop_has_the_intended_instructions(sm):
         opcodes = opcodes_of(sm, gemm)
         for pattern in (products[gemm.dtype], *others):
             assert any(re.match(pattern, opcode) for opcode in opcodes), f"{gemm} has no {pattern}"
+        assert ("UTMALDG.2D.MULTICAST" in opcodes) == gemm.tile_config.can_multicast, gemm
+        if family.unit == "wgmma" and gemm.dtype != F32:
+            assert {"STSM.16.MT88.4", "UTMASTG.2D"} <= set(opcodes), gemm
         if family.unit == "wgmma":  # Serialized, each would have a wait of its own.
             waits, steps = (sum(name in opcode for opcode in opcodes) for name in ("WARPGROUP.DEPBAR", "HGMMA"))
             assert waits == steps // 4 + 1
@@ -189,7 +192,7 @@ def test_the_planner_knows_the_registers_and_occupancy(sm, layout):
             for registers in (tile_config.registers, used.registers)
         ]
         # A kernel that stays well under its budget of registers may have room for more blocks than were counted on.
-        assert blocks == [1, 1] if gemm.family.is_persistent else 1 <= blocks[0] <= blocks[1], gemm
+        assert blocks == [tile_config.blocks_per_sm] * 2 if gemm.family.is_persistent else 1 <= blocks[0] <= blocks[1], gemm
     for entry in kernels(sm, layout, "gemv_single_token_kernel"):
         product = MatmulProblem(layout, 1, 4096, 4096, {"f16": F16, "bf16": BF16, "f32": F32}[entry.input])
         assert resources(sm, entry.kernel).registers <= gemv_plan(target_of(sm), product).registers

@@ -97,7 +97,7 @@ def test_every_depth_of_pipeline(loop, columns):
 def test_several_tiles_for_each_block(loop, parts, cluster, sm_count):
     for gemm in loop.one_of_each_input(lambda gemm: gemm.input in ("f16", "int8", "fp8_e4m3", "nvfp4")):
         sizes = gemm.tile_config.tokens + 1, gemm.tile_config.rows + 4, 600 if value_layout(gemm.format) else 300
-        loop.check(gemm, *sizes, parts=parts, cluster=cluster if gemm.family.is_persistent else 1, sm_count=sm_count)
+        loop.check(gemm, *sizes, parts=parts, cluster=min(cluster, gemm.cluster_size(parts)), sm_count=sm_count)
 
 
 @pytest.mark.parametrize("seed", range(8))

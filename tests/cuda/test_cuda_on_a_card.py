@@ -119,7 +119,9 @@ def test_a_graph_of_gemms_that_feed_each_other(monkeypatch, parts, cluster, pdl)
     weight = gllm_ext.quantize(torch.randn(1024, 1024, device="cuda") / 32, "q4_k")
     x = torch.zeros(70, 1024, dtype=torch.float16, device="cuda")
     # card.active() would fill each new tensor, with a kernel that keeps the GEMMs apart.
-    with on_sms(4), gemms(card.target, family, "q4_k")[0].chosen(parts, cluster if family.is_persistent else 1):
+    kernels = gemms(card.target, family, "q4_k")
+    gemm = next((gemm for gemm in kernels if gemm.cluster_size(parts) >= cluster), kernels[0])
+    with on_sms(4), gemm.chosen(parts, min(cluster, gemm.cluster_size(parts))):
         graph, results = captured(lambda: list(itertools.accumulate([weight] * 4, gllm_ext.linear, initial=x)))
     for _ in range(3):
         x.normal_()

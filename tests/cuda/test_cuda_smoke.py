@@ -22,14 +22,13 @@ def dtype(card):
     return torch.bfloat16 if card.target.architecture.sm >= 80 else torch.float16
 
 
-def check_gemm(card, dtype, monkeypatch, parts=1, cluster=1, use_pdl=False):
-    """Four tiles on two SMs, so that each persistent block has a second job."""
+def check_gemm(card, dtype, monkeypatch, parts=1, has_clusters=False, use_pdl=False):
+    """Four tiles on one SM, so that each persistent block has a second job."""
     monkeypatch.setenv("GLLM_CUDA_PDL", str(int(use_pdl)))
-    family = card.target.families[0]
-    gemm = gemms(card.target, family, "q4_k", [dtype])[0]
+    gemm = gemms(card.target, card.target.families[0], "q4_k", [dtype])[0]
     weight, floats = random_weight("q4_k", 2 * gemm.tile_config.rows, 512)
     x = torch.randn(gemm.tile_config.tokens + 1, 512, dtype=dtype)
-    actual = gemm.run(card.with_sms(2), x, weight, parts=parts, cluster=cluster if family.is_persistent else 1)
+    actual = gemm.run(card.with_sms(1), x, weight, parts=parts, cluster=gemm.cluster_size(parts) if has_clusters else 1)
     # Rounding a scale to bf16 moves a whole group alike, so the reference gets the same weights.
     assert_close(actual, x, gllm_ext.quantize(floats, "bf16") if dtype == torch.bfloat16 else weight, floats)
 
@@ -57,7 +56,7 @@ def test_split_k(card, dtype, monkeypatch):
 
 
 def test_clusters(card, dtype, monkeypatch):
-    check_gemm(card, dtype, monkeypatch, cluster=2)
+    check_gemm(card, dtype, monkeypatch, parts=2, has_clusters=True)
 
 
 def test_pdl(card, dtype, monkeypatch):

@@ -56,6 +56,7 @@ class Stages:
         """Alone on the card, whatever passed the smoke test. It leaves a third of the time to the tests."""
         end = self._deadline - self._has_tests * (self._deadline - time.monotonic()) / 3
         gemms, product = {"moves", "gemm", "split_k"}, ["benchmarks/gpu.py", "--formats", "q4_k", "q6_k", "q8_0"]
+        plans_file = "--plans-file", self._report.folder / "plans.csv"
         benchmarks = [("Llama-8B", {"generate"}, ["benchmarks/gpu_model.py"])]
         for dtype in ("bfloat16", "float16"):
             products = [*product, "--dtype", dtype, "--parts", "products", "--tokens"]
@@ -65,7 +66,7 @@ class Stages:
             ]
         benchmarks += [
             ("Attention", {"attention"}, ["benchmarks/attention.py", "--device", "cuda", "--dtype", "bfloat16"]),
-            ("Plans and launches", gemms | {"gemv"}, [*product, "--parts", "plans", "paths", "launches"]),
+            ("Plans and launches", gemms | {"gemv"}, [*product, *plans_file, "--parts", "plans", "paths", "launches"]),
             ("Narrow and 2:4 GEMMs", gemms | {"narrow", "quantize"}, [*product, "--parts", "narrow"]),
         ]
         for name, needs, command in benchmarks:

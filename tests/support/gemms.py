@@ -49,6 +49,12 @@ class Gemm:
             None if self.family.unit == "tcgen05" else self.tile_config.tokens,
         )
 
+    def cluster_size(self, parts):
+        """Of the clusters that it can have with so many splits of K, or 1. Multicast needs pairs of row blocks."""
+        if self.tile_config.can_reduce_in_cluster and parts > 1:
+            return parts
+        return 2 if self.tile_config.can_multicast else 1
+
     def chosen(self, parts=1, cluster=1):
         """A context in which every product takes this kernel."""
         tile = (self.tile_config.tokens, self.tile_config.rows, 0)
@@ -64,9 +70,10 @@ class Gemm:
             y = card.run(lambda *given: gllm_ext.linear(*given, **options), x, weight, bias)
         if hasattr(card, "gpu"):
             first = ["pack_activations"] if self.input in NARROW_INPUTS else ["tf32"] * (self.input == "tf32")
-            names = first + [unit] + ["splitk_reduce"] * (parts > 1)
+            has_reduce_pass = parts > 1 and (cluster == 1 or unit != "wgmma")
+            names = first + [unit] + ["splitk_reduce"] * has_reduce_pass
             assert card.kernels()[-len(names) :] == [f"{name}_kernel" for name in names]
-            launch = card.gpu.launches[-2 if parts > 1 else -1]
+            launch = card.gpu.launches[-2 if has_reduce_pass else -1]
             assert gemm_name(launch.kernel) == self.name
             assert (launch.block[0], launch.shared_bytes) == (self.tile_config.threads, self.tile_config.shared_bytes)
             assert max(launch.cluster[0], 1) == cluster

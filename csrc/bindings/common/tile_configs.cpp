@@ -84,11 +84,16 @@ void define_tile_configs(py::module_& module) {
       .def_readonly("registers", &TileConfig::registers)
       .def_readonly("stages", &TileConfig::stages)
       .def_readonly("shared_bytes", &TileConfig::smem_bytes)
+      .def_readonly("blocks_per_sm", &TileConfig::blocks_per_sm)
+      .def_readonly("stage_x_blocks", &TileConfig::stage_x_blocks)
+      .def_property_readonly("can_multicast", &TileConfig::can_multicast)
+      .def_property_readonly("can_reduce_in_cluster", &TileConfig::can_reduce_in_cluster)
       .def_property_readonly("x_block_columns",
                              [](const TileConfig& config) { return config.traits.x_block_columns(); })
       .def_property_readonly("x_block_bytes", [](const TileConfig& config) { return config.traits.x_block_bytes(); })
       .def_property_readonly("promotion_instructions",
                              [](const TileConfig& config) { return promotion_instructions(config.traits); });
+  module.attr("MAX_CLUSTER_BLOCKS") = cuda::kMaxClusterBlocks;
   module.attr("MAX_GEMV_TOKENS") = cuda::kMaxGemvTokens;
   module.attr("PACKED_TILE_COLUMNS") = cuda::kPackedTileColumns;
   module.attr("TOKEN_MULTIPLE") = cuda::kTokenMultiple;

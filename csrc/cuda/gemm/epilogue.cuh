@@ -1,5 +1,5 @@
-// This is the epilogue of every GEMM. The accumulators lie by weight row and y lies by token, so they are transposed
-// through smem, a few tokens in each round:
+// This is the epilogue that any GEMM can take. The accumulators lie by weight row and y lies by token, so they are
+// transposed through smem, a few tokens in each round:
 //
 //     acc[row][token] ---> smem[token][row] ---> token scale, bias, activation ---> y[token][row]
 #pragma once
@@ -13,6 +13,59 @@
 
 namespace gllm::cuda {
 
+// This finishes a thread's four rows of a work tile, for one token after another.
+template <TileConfig Config>
+class OutputRows {
+ public:
+  static constexpr int kWidth = 4;
+  static constexpr int kThreads = Config.rows / kWidth;  // This many cover a token.
+
+  __device__ OutputRows(const GemmParams& params, const WorkTile& work, uint32_t thread)
+      : row_(work.first_row + first(thread)), rows_left_(static_cast<int>(params.call.weight.rows - row_)) {
+    const Linear& call = params.call;
+    if (call.bias == nullptr || is_empty()) return;
+    with_type(call.bias_type, [&]<DType Type>() {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) bias_[i] = load_float(call.bias, Type, row_ + min(i, rows_left_ - 1));
+    });
+  }
+
+  __device__ static uint32_t first(uint32_t thread) { return thread % kThreads * kWidth; }
+  __device__ bool is_empty() const { return rows_left_ <= 0; }
+
+  __device__ void store(const GemmParams& params, uint32_t split, uint32_t token, float4 sums) const {
+    const Linear& call = params.call;
+    if constexpr (Config.traits.has_token_scales()) {
+      const float scale = params.token_scales[token];
+      sums = {sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale};
+    }
+    float values[] = {sums.x + bias_[0], sums.y + bias_[1], sums.z + bias_[2], sums.w + bias_[3]};
+    activate(call.activation, values);
+    const int64_t index = (split * call.tokens + token) * call.weight.rows + row_;
+    if (call.weight.rows % kWidth == 0) return store_floats(call.y, call.type, index, values);
+#pragma unroll 1
+    for (int i = 0; i < min(rows_left_, kWidth); ++i) {
+      store_float(call.y, call.type, index + i, values[0]);
+      values[0] = values[1], values[1] = values[2], values[2] = values[3];
+    }
+  }
+
+ private:
+  uint32_t row_;
+  int rows_left_;
+  float bias_[kWidth] = {};
+};
+
+// Writes the accumulators that mma.sync or wgmma has for 8 tokens of a row tile.
+template <int Pitch>
+__device__ inline void transpose_fragment(const float4& fragment, uint32_t tile, uint32_t lane, float (*to)[Pitch]) {
+  const uint32_t row = tile * kTileRows + lane / 4, token = 2 * (lane % 4);
+  to[token][row] = fragment.x;
+  to[token + 1][row] = fragment.y;
+  to[token][row + 8] = fragment.z;
+  to[token + 1][row + 8] = fragment.w;
+}
+
 template <TileConfig Config>
 struct alignas(32) Epilogue {
   float acc[Config.epilogue_tokens][Config.epilogue_pitch()];
@@ -21,67 +74,31 @@ struct alignas(32) Epilogue {
   template <int Count>
   __device__ void put(uint32_t round, uint32_t tile, uint32_t lane, const float4 (&fragments)[Count]) {
     constexpr int kPerRound = Config.epilogue_tokens / 8;
-    const uint32_t row = tile * kTileRows + lane / 4;
     static_for<Count / kPerRound>([&]<int Round>() {
       if (round != Round) return;
-#pragma unroll
-      for (int i = 0; i < kPerRound; ++i) {
-        const float4 four = fragments[Round * kPerRound + i];
-        const uint32_t token = 8 * i + 2 * (lane % 4);
-        acc[token][row] = four.x;
-        acc[token + 1][row] = four.y;
-        acc[token][row + 8] = four.z;
-        acc[token + 1][row + 8] = four.w;
-      }
+      static_for<kPerRound>(
+          [&]<int I>() { transpose_fragment(fragments[Round * kPerRound + I], tile, lane, acc + 8 * I); });
     });
   }
 
   // `Threads` threads call this. `fill(round)` must put a thread's accumulators for that round's tokens into `acc`.
   template <int Threads, class Fill>
   __device__ void store(const GemmParams& params, const WorkTile& work, uint32_t thread, Fill fill) {
+    using Rows = OutputRows<Config>;
     const sync::NamedBarrier barrier(sync::ReservedBarrier::epilogue, Threads);
-    const Linear& call = params.call;
-    const uint32_t tokens = min(params.tile_tokens, static_cast<uint32_t>(call.tokens) - work.first_token);
-    const uint32_t own_row = thread % (Config.rows / kWidth) * kWidth, row = work.first_row + own_row;
-    const int rows_left = static_cast<int>(call.weight.rows - row);
-    float bias[kWidth] = {};
-    if (call.bias != nullptr && rows_left > 0) {
-      with_type(call.bias_type, [&]<DType Type>() {
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) bias[i] = load_float(call.bias, Type, row + min(i, rows_left - 1));
-      });
-    }
-
+    const uint32_t tokens = work.tokens(params);
+    const Rows rows(params, work, thread);
 #pragma unroll 1
     for (uint32_t done = 0; done < tokens; done += Config.epilogue_tokens) {
       barrier.sync();
       fill(done / Config.epilogue_tokens);
       barrier.sync();
-      const uint32_t count = rows_left > 0 ? min(tokens - done, Config.epilogue_tokens) : 0;
-      const int64_t first_token = work.split * call.tokens + work.first_token + done;
+      const uint32_t count = rows.is_empty() ? 0 : min(tokens - done, Config.epilogue_tokens);
 #pragma unroll 1
-      for (uint32_t token = thread / (Config.rows / kWidth); token < count; token += Threads / (Config.rows / kWidth)) {
-        float4 four = reinterpret_cast<const float4&>(acc[token][own_row]);
-        if constexpr (Config.traits.has_token_scales()) {
-          const float scale = params.token_scales[work.first_token + done + token];
-          four = {four.x * scale, four.y * scale, four.z * scale, four.w * scale};
-        }
-        float values[] = {four.x + bias[0], four.y + bias[1], four.z + bias[2], four.w + bias[3]};
-        activate(call.activation, values);
-        write(call, (first_token + token) * call.weight.rows + row, rows_left, values);
+      for (uint32_t token = thread / Rows::kThreads; token < count; token += Threads / Rows::kThreads) {
+        rows.store(params, work.split, work.first_token + done + token,
+                   reinterpret_cast<const float4&>(acc[token][Rows::first(thread)]));
       }
-    }
-  }
-
- private:
-  static constexpr int kWidth = 4;  // rows per thread
-
-  __device__ static void write(const Linear& call, int64_t first, int most, float (&values)[kWidth]) {
-    if (call.weight.rows % kWidth == 0) return store_floats(call.y, call.type, first, values);
-#pragma unroll 1
-    for (int i = 0; i < min(most, kWidth); ++i) {
-      store_float(call.y, call.type, first + i, values[0]);
-      values[0] = values[1], values[1] = values[2], values[2] = values[3];
     }
   }
 };

@@ -28,7 +28,11 @@ GemmParams make_params(const Linear& call, const GemmPlan& plan) {
   const int64_t row_blocks = ceil_div(weight.rows, config.rows), token_tiles = ceil_div(call.tokens, config.tokens);
   require(plan.split_k > 0 && ceil_div(k_tiles, ceil_div(k_tiles, plan.split_k)) == plan.split_k,
           "a split of K is empty");
-  require(plan.cluster == 1 || (plan.cluster == 2 && is_persistent(config.family) && row_blocks % 2 == 0),
+  const bool reduces_in_cluster = config.can_reduce_in_cluster() && plan.split_k > 1 && plan.cluster != 1;
+  const int multicast = reduces_in_cluster ? 1 : plan.cluster;
+  require(!reduces_in_cluster || (plan.cluster == plan.split_k && plan.cluster <= kMaxClusterBlocks),
+          "clusters that add up split-K have a block for each split, and at most 8");
+  require(multicast == 1 || (multicast == 2 && config.can_multicast() && row_blocks % 2 == 0),
           "the rows cannot be divided among clusters of that size");
   require(std::max({weight.rows, call.tokens, row_blocks * token_tiles}) <= kMaxCount / plan.split_k,
           "on CUDA a matmul has at most 2^30 tokens, outputs and tiles");
@@ -55,10 +59,17 @@ GemmParams make_params(const Linear& call, const GemmPlan& plan) {
           .tile_tokens = to_u32(config.tokens),
           .stages = to_u32(config.stages),
           .weight_stages = to_u32(config.weight_stages),
-          .cluster = to_u32(plan.cluster),
-          .row_clusters = to_u32(row_blocks / plan.cluster),
+          .multicast = to_u32(multicast),
+          .cluster_splits = to_u32(reduces_in_cluster ? plan.split_k : 1),
+          .stores_by_tma = config.family == Family::sm90 && plan.split_k == 1 && call.activation == Activation::none &&
+                           call.type != DType::f32 && weight.rows * bytes_of(call.type) % kVectorBytes == 0,
+          .row_clusters = to_u32(row_blocks / multicast),
           .token_tiles = to_u32(token_tiles),
           .work_tiles = to_u32(row_blocks * token_tiles * plan.split_k)};
+}
+
+bool has_reduce_pass(const GemmParams& params, const GemmPlan& plan) {
+  return plan.split_k > 1 && params.cluster_splits == 1;
 }
 
 // These are offsets into the workspace, in floats. If x is converted, it comes first.
@@ -76,7 +87,7 @@ struct Workspace {
     token_scales =
         x_scales + padded_tokens * params.w_blocks * traits.x_blocks_per_w_block() * traits.x_scale_bytes() / 4;
     partials = token_scales + padded_tokens;
-    end = partials + (plan.split_k > 1 ? plan.split_k * tokens * params.call.weight.rows : 0);
+    end = partials + (has_reduce_pass(params, plan) ? plan.split_k * tokens * params.call.weight.rows : 0);
   }
 };
 
@@ -113,13 +124,16 @@ void convert_activations(GemmParams& params, const TileConfig& config, const Wor
   params.call.x = workspace;
 }
 
-TensorMaps map_operands(const GemmParams& params) {
+TensorMaps map_operands(const GemmParams& params, const TileConfig& config) {
   const Linear& call = params.call;
   TensorMaps maps{};
-  maps.x = map_rows(call.x, call.tokens, params.x_row_bytes, params.tile_tokens / params.cluster);
+  maps.x = map_rows(call.x, call.tokens, params.x_row_bytes, params.tile_tokens / params.multicast);
   if (is_dense(call.weight.format)) {
     const int64_t rows = int64_t{params.routing.experts - 1} * params.row_tiles * kTileRows + call.weight.rows;
     maps.dense_weight = map_rows(call.weight.data, rows, row_bytes(call.weight.format, params.pitch), kTileRows);
+  }
+  if (params.stores_by_tma) {
+    maps.y = map_rows(call.y, call.tokens, call.weight.rows * bytes_of(call.type), config.epilogue_tokens);
   }
   return maps;
 }
@@ -136,7 +150,7 @@ void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Stre
   const Workspace offsets(params, plan);
   float* partials = workspace + offsets.partials;
   convert_activations(params, config, offsets, workspace, stream);
-  if (plan.split_k > 1) {
+  if (has_reduce_pass(params, plan)) {
     params.call.y = partials;
     params.call.type = DType::f32;
     params.call.bias = nullptr;
@@ -145,15 +159,18 @@ void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Stre
 
   Stream::Shape shape = {params.work_tiles, config.threads, config.smem_bytes};
   if (is_persistent(config.family)) {
-    shape.blocks =
-        std::min<int64_t>(params.work_tiles, std::max(plan.sm_count / plan.cluster, 1) * int64_t{plan.cluster});
+    // A cluster adds up its splits in the pipeline's smem, so each of its blocks has a single work tile.
+    if (params.cluster_splits == 1) {
+      const int64_t clusters = std::max<int64_t>(int64_t{plan.sm_count} * config.blocks_per_sm / plan.cluster, 1);
+      shape.blocks = std::min(shape.blocks, clusters * plan.cluster);
+    }
     shape.cluster = plan.cluster;
     shape.use_pdl = plan.use_pdl;
-    stream.launch(instances::persistent_gemm(config), shape, params, map_operands(params));
+    stream.launch(instances::persistent_gemm(config), shape, params, map_operands(params, config));
   } else {
     stream.launch(instances::warp_gemm(config), shape, params);
   }
-  if (plan.split_k > 1) splitk_reduce(call, partials, plan.split_k, shape.use_pdl, stream);
+  if (has_reduce_pass(params, plan)) splitk_reduce(call, partials, plan.split_k, shape.use_pdl, stream);
 }
 
 }  // namespace gllm::cuda

@@ -13,7 +13,8 @@ namespace gllm::cuda {
 struct GemmPlan {
   TileConfig config;
   int split_k;
-  int cluster;   // It is 1, or from SM90 it may be 2.
+  // From SM90, clusters of 2 multicast x. But with split-K on SM90, a cluster of split_k blocks adds up the splits.
+  int cluster;
   int sm_count;  // A persistent kernel may take this many SMs.
   bool use_pdl;  // Programmatic dependent launch needs SM90.
   Routing routing = {};

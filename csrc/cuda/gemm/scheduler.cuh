@@ -6,6 +6,8 @@
 //     rows    |  0  1  2  3 | 12 13 14 15 |
 //      |      |  4  5  6  7 | 16 17 18 19 |     The next split of K follows the last tile.
 //      v      |  8  9 10 11 | 20 21 22 23 |
+//
+// Splits that a cluster adds up are consecutive instead.
 #pragma once
 
 #include <cstdint>
@@ -25,12 +27,17 @@ struct WorkTile {
   uint32_t expert;
 
   __device__ WorkTile(const GemmParams& params, uint32_t index, uint32_t rows) {
-    const uint32_t is_paired = params.cluster / 2, rank = index & is_paired;
+    const uint32_t is_paired = params.multicast / 2, rank = index & is_paired;
     index >>= is_paired;
-    split = take_quotient(index, params.row_clusters * params.token_tiles);
+    if (params.cluster_splits > 1) {
+      split = index;
+      index = take_quotient(split, params.cluster_splits);
+    } else {
+      split = take_quotient(index, params.row_clusters * params.token_tiles);
+    }
     const uint32_t first_token_tile = kRasterGroup * take_quotient(index, params.row_clusters * kRasterGroup);
     const uint32_t row_cluster = take_quotient(index, min(kRasterGroup, params.token_tiles - first_token_tile));
-    first_row = (row_cluster * params.cluster + rank) * rows;
+    first_row = (row_cluster * params.multicast + rank) * rows;
     first_token = (first_token_tile + index) * params.tile_tokens;
     first_w_block = split * params.w_blocks_per_split;
     w_blocks = min(params.w_blocks_per_split, params.w_blocks - first_w_block);
@@ -38,6 +45,10 @@ struct WorkTile {
   }
 
   __device__ bool is_idle(const GemmParams& params) const { return expert == params.routing.experts; }
+
+  __device__ uint32_t tokens(const GemmParams& params) const {
+    return min(params.tile_tokens, static_cast<uint32_t>(params.call.tokens) - first_token);
+  }
 
   // Counts a row tile of this expert from the first row of the first expert.
   __device__ uint32_t global_row_tile(const GemmParams& params, uint32_t tile) const {

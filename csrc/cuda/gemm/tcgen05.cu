@@ -124,7 +124,7 @@ struct Block {
           }
         }
         release_acc(partial);
-        pipeline.release_x_block(finished, params);
+        pipeline.release_x_stage(finished, params);
       };
 #pragma unroll 1
       for (uint32_t i = 0; i < work.w_blocks; ++i) {
@@ -174,7 +174,7 @@ struct Block {
         if (is_first) acc_pipeline.acquire(tile);
         mma_x_block(params, base, x_block, tile, /*adds=*/!is_first);
         if constexpr (!kTraits.is_promoted()) {
-          if (params.cluster == 1) {
+          if (params.multicast == 1) {
             ptx::arrive_after_mma(pipeline.activations.empty_barrier(x_block));
           } else {
             ptx::arrive_after_mma(pipeline.activations.empty_barrier(x_block), 0b11);

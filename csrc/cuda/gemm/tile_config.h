@@ -23,7 +23,8 @@ constexpr bool has_async_copies(Family family) { return family >= Family::sm80 &
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kTokenMultiple = 16;
 inline constexpr int kMaxTileTokens = 256;
-inline constexpr int kTcgen05Tokens = 128;  // Two accumulator tiles then fill half of TMEM.
+inline constexpr int kMaxClusterBlocks = 8;  // Larger clusters are not portable.
+inline constexpr int kTcgen05Tokens = 128;   // Two accumulator tiles then fill half of TMEM.
 
 constexpr bool has_instruction(Family family, GemmTraits traits) {
   // With shorter groups, wgmma or tcgen05 would have to be drained after every k-step, and weight-only inputs are
@@ -51,21 +52,22 @@ constexpr bool has_instruction(Family family, GemmTraits traits) {
   return false;
 }
 
-// Every tile is another kernel to compile, so only the 4-bit formats, which gain most from a close fit, get them all.
-// Low-precision inputs are fast enough for a few tokens to take a large tile.
+// Every tile is another kernel to compile. On SM90, where a tile's unused tokens take the tensor cores' time, all
+// packed formats get them all; before it, only the 4-bit formats, which gain most from a close fit. Low-precision
+// inputs are fast enough for a few tokens to take a large tile.
 constexpr bool has_tile(Family family, GemmTraits traits, int tokens) {
   if (!traits.is_possible() || !has_instruction(family, traits)) return false;
   if (has_tmem(family)) {  // With weight-only inputs, one kernel serves every tile.
     return traits.is_low_precision() ? tokens == kTcgen05Tokens : tokens <= kTcgen05Tokens;
   }
-  const bool is_four_bit = traits.encoding()[Field::code].bits == 4;
   if (family == Family::sm90) {
     if (traits.is_low_precision()) return tokens == 128 || (tokens == 256 && traits.is_fp8() && !traits.is_sparse);
     if (traits.is_sparse) return tokens == 32 || tokens == 128 || (tokens == 256 && is_dense(traits.format));
     if (traits.input == Input::tf32) return tokens == 128;
-    return tokens == 64 || tokens == 256 || (is_four_bit && (tokens == 32 || tokens == 128));
+    return is_dense(traits.format) ? tokens == 64 || tokens == 256 : (tokens & (tokens - 1)) == 0;
   }
   if (traits.is_low_precision() || traits.input == Input::tf32) return tokens == 64;
+  const bool is_four_bit = traits.encoding()[Field::code].bits == 4;
   return tokens == 16 || tokens == 64 || (is_four_bit && !traits.is_sparse && tokens == 32);
 }
 
@@ -75,12 +77,17 @@ struct TileConfig {
   int tokens;
   int rows = kConsumerWarps * kTileRows;
   int threads = kConsumerWarps * kLanes;
-  int registers = 255;  // A thread has at most this many.
-  int stages = 0;       // These are the stages of activations.
+  int registers = 255;     // A thread has at most this many.
+  int stages = 0;          // These are the stages of activations.
+  int stage_x_blocks = 1;  // One of them holds this many activation k-blocks.
   int weight_stages = 0;
   int epilogue_tokens = 0;  // The epilogue takes this many at a time.
   int smem_bytes = 0;
+  int blocks_per_sm = 1;  // It applies only to a persistent kernel.
 
+  // Blocks that share an SM have so few tokens that multicasting them would save nothing.
+  constexpr bool can_multicast() const { return is_persistent(family) && blocks_per_sm == 1; }
+  constexpr bool can_reduce_in_cluster() const { return family == Family::sm90; }
   constexpr int warp_tiles() const { return rows / kTileRows / kConsumerWarps; }
   constexpr int x_scale_bytes() const { return tokens * traits.x_scale_bytes(); }  // per stage
   // Without TMA's swizzle, this padding avoids bank conflicts.
@@ -118,29 +125,57 @@ constexpr int stage_columns(GemmTraits traits) {
   return kOperandColumns + metadata_columns(traits) + 2 * scale_columns(traits);
 }
 
-// A block on SM90 or SM100 has an SM to itself, and fills its smem.
-constexpr TileConfig persistent_tile_config(Family family, GemmTraits traits, int tokens) {
-  constexpr int kSmemBytes = 227 << 10, kBarrierBytes = 1 << 10;
-  const bool is_hopper = family == Family::sm90, has_epilogue_warps = !is_hopper && !traits.is_promoted();
-  TileConfig config = {.family = family,
-                       .traits = traits,
-                       .tokens = tokens,
-                       .threads = (kConsumerWarps + (is_hopper            ? 4
-                                                     : has_epilogue_warps ? 7
-                                                                          : 3)) *
-                                  kLanes,
-                       .registers = has_epilogue_warps ? 128 : 168,
-                       .epilogue_tokens = has_epilogue_warps ? kTokenMultiple : 32};
+// Gives a persistent block up to `most_stages` of activations, and fills the rest of its share of smem with weights.
+constexpr TileConfig with_stages(TileConfig config, int stage_tokens, int most_stages) {
+  constexpr int kSmBytes = 228 << 10, kReservedBytes = 1 << 10, kBarrierBytes = 1 << 10;
+  const GemmTraits& traits = config.traits;
   // Block scales pass through shared memory for both operands.
-  const int token_bytes = traits.x_block_bytes() + (traits.is_block_scaled() ? 2 : 1) * traits.x_scale_bytes();
-  const int x_block = (is_hopper ? tokens : kTcgen05Tokens) * token_bytes;
+  const int x_stage = config.stage_x_blocks * stage_tokens *
+                      (traits.x_block_bytes() + (traits.is_block_scaled() ? 2 : 1) * traits.x_scale_bytes());
   const int w_blocks = kConsumerWarps * (traits.w_block_bytes() + traits.metadata_bytes());
-  const int room = kSmemBytes - kBarrierBytes - config.epilogue_bytes();
-  config.stages = std::min((room - 2 * w_blocks) / x_block, is_hopper ? 8 : 2 * kTcgen05Tokens / stage_columns(traits));
-  config.weight_stages = std::min((room - config.stages * x_block) / w_blocks, 8);
-  config.smem_bytes =
-      config.stages * x_block + config.weight_stages * w_blocks + config.epilogue_bytes() + kBarrierBytes;
+  const int fixed = kBarrierBytes + static_cast<int>(round_up(config.epilogue_bytes(), kSwizzleAlignment));
+  const int room = kSmBytes / config.blocks_per_sm - kReservedBytes - fixed;
+  config.stages = std::min((room - 2 * w_blocks) / x_stage, most_stages);
+  config.weight_stages = std::min((room - config.stages * x_stage) / w_blocks, 8);
+  config.smem_bytes = config.stages * x_stage + config.weight_stages * w_blocks + fixed;
   return config;
+}
+
+constexpr TileConfig wgmma_tile_config(GemmTraits traits, int tokens) {
+  TileConfig alone = {.family = Family::sm90,
+                      .traits = traits,
+                      .tokens = tokens,
+                      .threads = (kConsumerWarps + 4) * kLanes,
+                      .registers = 168,
+                      .epilogue_tokens = std::min(tokens, 32)};
+  if (traits.bits() != 16 || traits.is_sparse || is_dense(traits.format)) return with_stages(alone, tokens, 8);
+
+  // A stage's barriers cost a warp as many instructions however few tokens it has, so a small tile has long stages.
+  alone.stage_x_blocks = std::clamp(128 / tokens, 1, traits.x_blocks_per_w_block());
+  // With few tokens the time goes into dequantizing, whose latencies eight warps cannot hide. Two blocks then share an
+  // SM, if there is room. The lookups of a grid leave no registers for 64 tokens.
+  TileConfig shared = alone;
+  shared.blocks_per_sm = 2;
+  shared.registers = 80;
+  shared.epilogue_tokens = kTokenMultiple;
+  shared = with_stages(shared, tokens, 3);
+  const bool has_room = tokens <= (traits.encoding().is_grid() ? 32 : 64) && shared.stages * shared.stage_x_blocks >= 6;
+  return has_room ? shared : with_stages(alone, tokens, std::max(8 / alone.stage_x_blocks, 4));
+}
+
+constexpr TileConfig tcgen05_tile_config(Family family, GemmTraits traits, int tokens) {
+  const bool has_epilogue_warps = !traits.is_promoted();
+  return with_stages({.family = family,
+                      .traits = traits,
+                      .tokens = tokens,
+                      .threads = (kConsumerWarps + (has_epilogue_warps ? 7 : 3)) * kLanes,
+                      .registers = has_epilogue_warps ? 128 : 168,
+                      .epilogue_tokens = has_epilogue_warps ? kTokenMultiple : 32},
+                     kTcgen05Tokens, 2 * kTcgen05Tokens / stage_columns(traits));
+}
+
+constexpr TileConfig persistent_tile_config(Family family, GemmTraits traits, int tokens) {
+  return has_tmem(family) ? tcgen05_tile_config(family, traits, tokens) : wgmma_tile_config(traits, tokens);
 }
 
 // A kernel is compiled with this configuration. One without TMA takes its number of stages from the launch.

@@ -1,7 +1,7 @@
 // This pipeline has the two rings of stages that TMA fills on SM90 and SM100.
 //
 //     produce_weights      ---> weight_stages, and 2:4 metadata ---> take_w_block, which also releases the stage
-//     produce_activations  ---> activation_stages, and scales   ---> the MMAs ---> release_x_block
+//     produce_activations  ---> activation_stages, and scales   ---> the MMAs ---> release_x_stage
 //
 // Each ring has one producer thread, so that neither holds the other up, and both run on into the next work tile during
 // this one's epilogue.
@@ -16,8 +16,6 @@
 
 namespace gllm::cuda {
 
-inline constexpr int kSwizzleAlignment = 8 * kBoxBytes;
-
 // The pipeline must lie at a multiple of kSwizzleAlignment.
 template <TileConfig Config>
 struct TmaPipeline {
@@ -25,10 +23,13 @@ struct TmaPipeline {
   static constexpr int kXBlocks = kTraits.x_blocks_per_w_block();
   static constexpr int kWBlockBytes = kTraits.w_block_bytes(), kMetadataBytes = kTraits.metadata_bytes();
   static constexpr int kXScaleBytes = Config.x_scale_bytes();
+  static constexpr int kStageBoxes = Config.stage_x_blocks * kTraits.sparsity();
+  static constexpr int kStagesPerWBlock = kXBlocks / Config.stage_x_blocks;
+  static_assert(Config.stage_x_blocks == 1 || kXScaleBytes == 0);
   using ActivationCursor = sync::Pipeline<Config.stages>::Cursor;
   using WeightCursor = sync::Pipeline<Config.weight_stages>::Cursor;
 
-  uint8_t activation_stages[Config.stages][kTraits.sparsity()][Config.tokens][kBoxBytes];
+  uint8_t activation_stages[Config.stages][kStageBoxes][Config.tokens][kBoxBytes];
   uint8_t weight_stages[Config.weight_stages][kConsumerWarps][kWBlockBytes];
   // This holds the activations' scales and then the 2:4 metadata. The 1 avoids an empty array.
   uint8_t side_stages[Config.stages * kXScaleBytes + Config.weight_stages * kConsumerWarps * kMetadataBytes + 1];
@@ -38,8 +39,12 @@ struct TmaPipeline {
   // One warp calls this. An activation stage gets `commits` commits besides TMA's, and `releases` releases from each
   // block.
   __device__ void init(const GemmParams& params, uint32_t commits, uint32_t releases) {
-    activations.init(1 + commits, releases * params.cluster);
+    activations.init(1 + commits, releases * params.multicast);
     weights.init(1, kConsumerWarps);
+  }
+
+  __device__ static bool is_multicast(const GemmParams& params) {
+    return Config.can_multicast() && params.multicast > 1;
   }
 
   __device__ ptx::SmemAddress x_block(ActivationCursor at) const {
@@ -53,8 +58,8 @@ struct TmaPipeline {
            (at.stage * kConsumerWarps + tile) * kMetadataBytes;
   }
 
-  // Returns what to add to the descriptor of an activation k-block, for one k-step from some token on.
-  __device__ static constexpr uint64_t descriptor_offset(int step, int token = 0) {
+  // Returns what to add to the descriptor of a stage of activations, for one k-step from some token on.
+  __device__ static constexpr uint32_t descriptor_offset(int step, int token = 0) {
     const int byte = step * kTraits.sparsity() * kStepBytes;
     return ((byte / kBoxBytes * Config.tokens + token) * kBoxBytes + byte % kBoxBytes) / 16;
   }
@@ -75,19 +80,20 @@ struct TmaPipeline {
 
   // Each block of a cluster fetches its part of the tokens, and multicasts it to all.
   __device__ void produce_activations(const GemmParams& params, const TensorMap& x) {
-    const uint32_t own_token = sync::cluster_rank() * (params.tile_tokens / 2);
+    const uint32_t own_token = is_multicast(params) ? sync::cluster_rank() * (params.tile_tokens / 2) : 0;
     ActivationCursor at;
     for_each_work_tile(params, [&](const WorkTile& work) {
       const uint8_t* own_x_scales = work.x_scales<Config>(params);
 #pragma unroll 1
-      for (uint32_t i = work.first_w_block * kXBlocks; i < (work.first_w_block + work.w_blocks) * kXBlocks; ++i, ++at) {
+      for (uint32_t i = work.first_w_block * kStagesPerWBlock;
+           i < (work.first_w_block + work.w_blocks) * kStagesPerWBlock; ++i, ++at) {
         activations.acquire(at);
-        ptx::CopyBarrier& barrier = activations.commit(at, params.tile_tokens * kTraits.x_block_bytes() + kXScaleBytes);
+        ptx::CopyBarrier& barrier = activations.commit(at, params.tile_tokens * kStageBoxes * kBoxBytes + kXScaleBytes);
 #pragma unroll
-        for (int box = 0; box < kTraits.sparsity(); ++box) {
+        for (int box = 0; box < kStageBoxes; ++box) {
           const ptx::SmemAddress to = x_block(at) + (box * Config.tokens + own_token) * kBoxBytes;
-          const uint32_t byte = (i * kTraits.sparsity() + box) * kBoxBytes;
-          if (params.cluster == 1) {
+          const uint32_t byte = (i * kStageBoxes + box) * kBoxBytes;
+          if (!is_multicast(params)) {
             ptx::copy_box(to, x, byte, work.first_token, barrier);
           } else {
             ptx::multicast_box(to, x, byte, work.first_token + own_token, barrier, 0b11);
@@ -97,7 +103,8 @@ struct TmaPipeline {
         own_x_scales += kXScaleBytes;
       }
     });
-    activations.drain(at);  // This block must not exit before the other's releases have arrived.
+    // This block must not exit before the other's releases have arrived.
+    if (is_multicast(params)) activations.drain(at);
   }
 
   __device__ void produce_weights(const GemmParams& params, const TensorMap& dense_weight) {
@@ -147,9 +154,14 @@ struct TmaPipeline {
   }
 
   // Each consumer warp calls this, which releases the stage to every block that fills it.
-  __device__ void release_x_block(ActivationCursor& at, const GemmParams& params) {
+  __device__ void release_x_stage(ActivationCursor& at, const GemmParams& params) {
     if constexpr (kTraits.is_promoted()) finish_loads();
-    if (threadIdx.x % kLanes < params.cluster) activations.release(at, threadIdx.x % kLanes);
+    const uint32_t lane = threadIdx.x % kLanes;
+    if constexpr (Config.can_multicast()) {
+      if (lane < params.multicast) activations.release(at, sync::cluster_rank() ^ lane);
+    } else {
+      if (lane == 0) activations.release(at);
+    }
     ++at;
   }
 

@@ -8,7 +8,7 @@
 //     MMA k-step (step)             | | | | | | | | | | | | | | | | |
 //
 // - A k-step is what one MMA takes: 32 bytes of each token, or 64 with a 2:4 weight.
-// - An activation k-block is 4 k-steps, and is what a stage of activations holds.
+// - An activation k-block is 4 k-steps, and a stage of activations holds one, or for a small tile several.
 // - A weight k-block is a packed tile, or 256 bytes of each of 16 dense rows. A stage of weights holds one for each row
 //   tile.
 //
@@ -29,6 +29,7 @@ namespace gllm::cuda {
 inline constexpr int kStepBytes = 32;
 inline constexpr int kXBlockSteps = 4;
 inline constexpr int kBoxBytes = kXBlockSteps * kStepBytes;  // TMA swizzles rows of this width.
+inline constexpr int kSwizzleAlignment = 8 * kBoxBytes;
 inline constexpr int kDenseWBlockRowBytes = 2 * kBoxBytes;
 
 // This is the order of low-precision activations within a sub-block. It is whichever leaves the weights' codes where a

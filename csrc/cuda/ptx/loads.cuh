@@ -49,6 +49,16 @@ __device__ inline void load(SmemAddress from, uint32_t* to) {
   }
 }
 
+// The address may be in any block of the cluster. It needs SM90.
+__device__ inline float4 load_from_cluster(SmemAddress from) {
+  float4 four;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(from)
+               : "memory");
+  return four;
+}
+
 __device__ inline void store(SmemAddress to, const uint32_t (&words)[4]) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
                "r"(words[3])

@@ -2,20 +2,28 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
+#include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/instruction.h"
 #include "cuda/ptx/loads.cuh"
 
 namespace gllm::cuda::ptx {
 
-// Describes rows of 128 bytes, swizzled as TMA leaves them. `start` may be moved along the first row.
-__device__ inline uint64_t wgmma_descriptor(SmemAddress start) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRowsApart = uint64_t{1024 >> 4} << 32, kKMajor = 1 << 16;
-  return kSwizzle128 | kEightRowsApart | kKMajor | (start & 0x3ffff) >> 4;
+// Describes rows of 128 bytes, swizzled as TMA leaves them, from `offset` units of 16 bytes after `start`. They may
+// begin anywhere along the first row. The sum has only 32 bits, which saves each wgmma an instruction.
+__device__ inline uint64_t wgmma_descriptor(SmemAddress start, uint32_t offset) {
+  constexpr uint32_t kSwizzle128 = 1 << 30, kEightRowsApart = 1024 >> 4, kKMajor = 1 << 16;
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(bit_field<4, 14>(start) + (kKMajor + offset)), "n"(kSwizzle128 | kEightRowsApart));
+  return descriptor;
 }
 
 // clang-format off
-#define GLLM_TEXT_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define GLLM_TEXT_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define GLLM_TEXT_16 GLLM_TEXT_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define GLLM_TEXT_32 GLLM_TEXT_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define GLLM_TEXT_64 GLLM_TEXT_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -25,7 +33,8 @@ __device__ inline uint64_t wgmma_descriptor(SmemAddress start) {
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // clang-format on
 #define GLLM_ACC_4(as, i) as(acc[i].x), as(acc[i].y), as(acc[i].z), as(acc[i].w)
-#define GLLM_ACC_16(as, i) GLLM_ACC_4(as, i), GLLM_ACC_4(as, i + 1), GLLM_ACC_4(as, i + 2), GLLM_ACC_4(as, i + 3)
+#define GLLM_ACC_8(as, i) GLLM_ACC_4(as, i), GLLM_ACC_4(as, i + 1)
+#define GLLM_ACC_16(as, i) GLLM_ACC_8(as, i), GLLM_ACC_8(as, i + 2)
 #define GLLM_ACC_32(as, i) GLLM_ACC_16(as, i), GLLM_ACC_16(as, i + 4)
 #define GLLM_ACC_64(as, i) GLLM_ACC_32(as, i), GLLM_ACC_32(as, i + 8)
 #define GLLM_ACC_128(as, i) GLLM_ACC_64(as, i), GLLM_ACC_64(as, i + 16)
@@ -60,7 +69,9 @@ __device__ inline uint64_t wgmma_descriptor(SmemAddress start) {
 // with a float4 or an int4 for every 8 columns of b.
 template <Instruction I, bool Adds = true, class Fragment, int Count>
 __device__ inline void wgmma(Fragment (&acc)[Count], const uint32_t (&a)[4], uint64_t b, uint32_t metadata) {
-  if constexpr (Count == 4) {
+  if constexpr (Count == 2) {
+    GLLM_WGMMA_OF_SIZE(16, 8, "{%8,%9,%10,%11}, %12", "%13", "%14");
+  } else if constexpr (Count == 4) {
     GLLM_WGMMA_OF_SIZE(32, 16, "{%16,%17,%18,%19}, %20", "%21", "%22");
   } else if constexpr (Count == 8) {
     GLLM_WGMMA_OF_SIZE(64, 32, "{%32,%33,%34,%35}, %36", "%37", "%38");
@@ -93,10 +104,10 @@ __device__ inline void pin(float4& acc) {
 __device__ inline void pin(int4& acc) {
   asm volatile("" : "+r"(acc.x), "+r"(acc.y), "+r"(acc.z), "+r"(acc.w)::"memory");
 }
+// NVRTC may unroll a loop too late to keep the array in registers, hence the fold.
 template <class T, int Count>
 __device__ inline void pin(T (&array)[Count]) {
-#pragma unroll
-  for (T& element : array) pin(element);
+  [&]<int... I>(std::integer_sequence<int, I...>) { (pin(array[I]), ...); }(std::make_integer_sequence<int, Count>());
 }
 
 template <int Registers>

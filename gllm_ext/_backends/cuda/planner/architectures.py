@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from gllm_ext._backends.cuda.planner.tuning import H100, Tuning
 from gllm_ext._kernels.program import SPECIFIC_SMS
 
 KIB = 1024
+# These are by the number of SMs. The other 8 of an H100 SXM take only clusters of one or two.
+_GPCS = {132: (18, 18, 16, 16, 16, 16, 16, 8)}
 
 
 @dataclass(frozen=True)
@@ -18,16 +21,16 @@ class Family:
     name: str
     unit: str
     types: tuple[torch.dtype, ...]  # It takes x of these types unquantized, and multiplies float32 as TF32.
-    efficiency: float  # The loop is expected to reach this fraction of the unit's rate.
+    tuning: Tuning
     is_persistent: bool = False
 
 
 _ALL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-WMMA = Family("sm70", "wmma", (torch.float16,), 0.5)
-TURING_MMA = Family("sm75", "mma", (torch.float16,), 0.7)
-MMA = Family("sm80", "mma", _ALL_TYPES, 0.8)
-WGMMA = Family("sm90", "wgmma", _ALL_TYPES, 0.95, is_persistent=True)
-TCGEN05 = Family("sm100", "tcgen05", _ALL_TYPES, 0.95, is_persistent=True)
+WMMA = Family("sm70", "wmma", (torch.float16,), Tuning(0.5))
+TURING_MMA = Family("sm75", "mma", (torch.float16,), Tuning(0.7))
+MMA = Family("sm80", "mma", _ALL_TYPES, Tuning(0.8))
+WGMMA = Family("sm90", "wgmma", _ALL_TYPES, H100, is_persistent=True)
+TCGEN05 = Family("sm100", "tcgen05", _ALL_TYPES, Tuning(0.95), is_persistent=True)
 # These only add low-precision inputs to the loops above.
 FP8_MMA = replace(MMA, name="sm89", types=())
 BLOCK_SCALED_MMA = replace(MMA, name="sm120", types=())
@@ -70,6 +73,11 @@ class Architecture:
     @property
     def smem_per_block(self) -> int:
         return self.smem_per_sm - self.reserved_smem
+
+    @property
+    def gpcs(self) -> tuple[int, ...]:
+        """Clusters of more than two blocks can use this many SMs of each GPC."""
+        return _GPCS.get(self.sm_count) or (*[16] * (self.sm_count // 16), self.sm_count % 16)
 
     def rate(self, family: Family, input: str, is_sparse: bool) -> float:
         """Returns the multiply-adds per SM and cycle, counting those by a 2:4 weight's zeros."""

@@ -90,7 +90,7 @@ def _choose_exact(target: Target, forced: str, problem: MatmulProblem) -> Plan:
             return replace(min(plans, key=_cost), reason=f"GLLM_CUDA_UNIT is {forced}")
         notes.append(f"GLLM_CUDA_UNIT is {forced}, which cannot take this matmul")
 
-    plans, why = _default_plans(target, problem)
+    plans, why = default_plans(target, problem)
     best = min(plans, key=_cost)
     estimate = _estimate(best)
     if others := [plan for plan in plans if plan.kernel != best.kernel]:
@@ -130,7 +130,7 @@ def _cublas(target: Target, problem: MatmulProblem) -> Plan:
     return cublas_plan(target, problem, on_tensor_cores=_takes(target.families[0], problem))
 
 
-def _default_plans(target: Target, problem: MatmulProblem) -> tuple[list[Plan], str]:
+def default_plans(target: Target, problem: MatmulProblem) -> tuple[list[Plan], str]:
     """Returns the plans to compare, and why others are not among them."""
     if problem.is_sparse:
         return _sparse_plans(target, problem)

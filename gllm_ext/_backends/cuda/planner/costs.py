@@ -1,4 +1,4 @@
-"""Estimates each way to run a matmul with a roofline. None of the constants has been fitted to a GPU."""
+"""Estimates each way to run a matmul with a roofline. tuning.py has the constants of the GEMMs and of cuBLAS."""
 
 from collections.abc import Iterator
 
@@ -6,39 +6,38 @@ import torch
 
 from gllm_ext import _native
 from gllm_ext._backends.cuda.planner.architectures import WMMA, Architecture, Family, Target
-from gllm_ext._backends.cuda.planner.occupancy import LANES, ceil_div, resident_blocks
+from gllm_ext._backends.cuda.planner.occupancy import LANES, busiest_sm_blocks, ceil_div, resident_blocks
 from gllm_ext._backends.cuda.planner.plan import MatmulProblem, Plan
 from gllm_ext._backends.torch_gemm import CHUNK_BYTES
 from gllm_ext._core.options import FORMAT_OF_DTYPE
 from gllm_ext._formats.info import format_info
 
 _LAUNCH_SECONDS = 2e-6
-_ATTAINABLE = 0.9  # Any kernel reaches this fraction of the memory's rate, and cuBLAS of the tensor cores'.
+_ATTAINABLE = 0.9  # A kernel reaches this fraction of the memory's rate.
 _IMPERFECT_OVERLAP = 0.1  # Each lesser limit adds this fraction of itself to the greatest.
-# The next three rates are per SM and cycle.
+# The next two rates are per SM and cycle.
 _ISSUE_RATE = 96  # An SM issues this many thread instructions, of a possible 128.
 _L2_BYTES = 40
-_OUTPUTS_STORED = 12
-_LATENCY_CYCLES = 800  # A load from a busy memory takes this long.
-_LOOP_INSTRUCTIONS = 1.5  # The disassembly shows this many per weight for barriers, cursors and descriptors.
-_SCALING_INSTRUCTIONS = {torch.float16: 0.5, torch.bfloat16: 1.7, torch.float32: 3.5}
+_SCALING_INSTRUCTIONS = {torch.float16: 0.5, torch.bfloat16: 1.3, torch.float32: 3.5}
 _LOW_PRECISION_INSTRUCTIONS = 0.5  # These only move codes about.
 _MAX_SPLIT_K = 32
 _MAX_SPLIT_K_WAVES = 3  # This also bounds the split-K workspace.
 
 
-def _roofline(limits: dict[str, float]) -> tuple[float, str]:
+def _roofline(limits: dict[str, float], overlap: float = _IMPERFECT_OVERLAP) -> tuple[float, str]:
     bound = max(limits, key=limits.__getitem__)
-    return limits[bound] + _IMPERFECT_OVERLAP * (sum(limits.values()) - limits[bound]), bound
+    return limits[bound] + overlap * (sum(limits.values()) - limits[bound]), bound
 
 
 def _bytes_per_weight(problem: MatmulProblem) -> float:
     return format_info(problem.format).bits_per_weight / 8
 
 
-def _memory_seconds(gpu: Architecture, problem: MatmulProblem, bytes_per_weight: float) -> float:
+def _memory_seconds(
+    gpu: Architecture, problem: MatmulProblem, bytes_per_weight: float, efficiency: float = _ATTAINABLE
+) -> float:
     activations = problem.tokens * (problem.rows + problem.columns) * problem.dtype.itemsize
-    return (problem.rows * problem.columns * bytes_per_weight + activations) / (gpu.bandwidth * _ATTAINABLE)
+    return (problem.rows * problem.columns * bytes_per_weight + activations) / (gpu.bandwidth * efficiency)
 
 
 def _occupancy(gpu: Architecture, blocks: int, threads: int) -> float:
@@ -61,7 +60,7 @@ def gemm_instructions(problem: MatmulProblem, family: Family, config: "_native.T
         dequantizing = _native.dequant_instructions(problem.value_format) + _SCALING_INSTRUCTIONS[problem.dtype]
     else:
         dequantizing = _LOW_PRECISION_INSTRUCTIONS
-    stored = (dequantizing + _LOOP_INSTRUCTIONS) / (2 if problem.is_sparse else 1)
+    stored = (dequantizing + family.tuning.loop_instructions) / (2 if problem.is_sparse else 1)
     return stored + multiplying + config.tokens * config.promotion_instructions
 
 
@@ -126,7 +125,7 @@ def gemm_plans(target: Target, family: Family, problem: MatmulProblem) -> Iterat
         for split_k in sorted(
             {ceil_div(packed_tiles, ceil_div(packed_tiles, wanted)) for wanted in range(1, max_split_k + 1)}
         ):
-            for cluster in (1, 2) if family.is_persistent and problem.allows_clusters and row_blocks % 2 == 0 else (1,):
+            for cluster in _cluster_sizes(config, row_blocks, split_k) if problem.allows_clusters else [1]:
                 cost, bound = _gemm_cost(gpu, family, problem, config, blocks, tiles * split_k, split_k, cluster)
                 yield Plan(
                     target.name,
@@ -134,7 +133,7 @@ def gemm_plans(target: Target, family: Family, problem: MatmulProblem) -> Iterat
                     family.unit,
                     cost,
                     bound,
-                    tile=(config.tokens, config.rows, config.x_block_columns),
+                    tile=(config.tokens, config.rows, config.stage_x_blocks * config.x_block_columns),
                     stages=config.stages,
                     split_k=split_k,
                     cluster=cluster,
@@ -147,6 +146,13 @@ def gemm_plans(target: Target, family: Family, problem: MatmulProblem) -> Iterat
                     is_sparse=problem.is_sparse,
                     _family=family.name,
                 )
+
+
+def _cluster_sizes(config: "_native.TileConfig", row_blocks: int, split_k: int) -> list[int]:
+    """A cluster either adds up the splits of one tile, or multicasts x to two tiles."""
+    if config.can_reduce_in_cluster and split_k > 1:
+        return [1, split_k] if split_k <= _native.MAX_CLUSTER_BLOCKS else [1]
+    return [1, 2] if config.can_multicast and row_blocks % 2 == 0 else [1]
 
 
 def _packed_tile_columns(problem: MatmulProblem) -> int:
@@ -164,30 +170,42 @@ def _gemm_cost(
     cluster: int,
 ) -> tuple[float, str]:
     """The busiest SM decides the time."""
-    size, tiles_per_sm = config.x_block_bytes / config.x_block_columns, ceil_div(work_tiles, gpu.sm_count)
+    tuning, reduces_in_cluster = family.tuning, config.can_reduce_in_cluster and split_k > 1 and cluster > 1
+    multicast = 1 if reduces_in_cluster else cluster
+    size, tiles_per_sm = (
+        config.x_block_bytes / config.x_block_columns,
+        busiest_sm_blocks(gpu, work_tiles, blocks, cluster),
+    )
     tile_columns = ceil_div(ceil_div(problem.columns, _packed_tile_columns(problem)), split_k) * _packed_tile_columns(
         problem
     )
     columns, tokens = tiles_per_sm * tile_columns, min(config.tokens, problem.tokens)
     weights = columns * config.rows
     # A persistent kernel has a deeper pipeline for its weights, and finds its activations in L2.
-    k_blocks_ahead = 2 * config.stages if family.is_persistent else config.stages - 1
+    k_blocks_ahead = 2 * config.stages * config.stage_x_blocks if family.is_persistent else config.stages - 1
     round_trips = ceil_div(tiles_per_sm, blocks) * tile_columns / config.x_block_columns / k_blocks_ahead
-    rate = gpu.rate(family, problem.input, problem.is_sparse) * family.efficiency
+    rate = gpu.rate(family, problem.input, problem.is_sparse) * tuning.tensor_efficiency
+    issue_rate = tuning.shared_issue_rate if min(blocks, tiles_per_sm) > 1 else tuning.issue_rate
     cycles = {
         "tensor cores": weights * config.tokens / rate,
-        "instructions": weights * gemm_instructions(problem, family, config) / _ISSUE_RATE,
-        "L2": (weights * _bytes_per_weight(problem) + columns * tokens * size / cluster) / _L2_BYTES,
-        "latency": round_trips * _LATENCY_CYCLES,
+        "instructions": weights * gemm_instructions(problem, family, config) / issue_rate,
+        "L2": (weights * _bytes_per_weight(problem) + columns * tokens * size / multicast) / tuning.l2_bytes,
+        "latency": round_trips * tuning.latency_cycles,
     }
     limits = {name: count / gpu.clock for name, count in cycles.items()}
-    seconds, bound = _roofline({"memory": _memory_seconds(gpu, problem, _bytes_per_weight(problem)), **limits})
+    limits["memory"] = _memory_seconds(gpu, problem, _bytes_per_weight(problem), tuning.memory_efficiency)
+    seconds, bound = _roofline(limits, tuning.imperfect_overlap)
+    seconds = tuning.launch_seconds + seconds * (tuning.multicast_slowdown if multicast > 1 else 1)
 
     exposed_epilogues = 1 if family.unit == "tcgen05" and not config.promotion_instructions else tiles_per_sm
-    seconds += _LAUNCH_SECONDS + exposed_epilogues * config.rows * tokens / _OUTPUTS_STORED / gpu.clock
-    l2_rate = gpu.sm_count * _L2_BYTES * gpu.clock
-    if split_k > 1:
-        seconds += _LAUNCH_SECONDS + 2 * split_k * problem.tokens * problem.rows * 4 / l2_rate
+    outputs = exposed_epilogues * config.rows * tokens
+    if reduces_in_cluster:
+        seconds += tuning.cluster_seconds + outputs / tuning.cluster_outputs / gpu.clock
+    else:
+        seconds += outputs / tuning.outputs_stored / gpu.clock
+    if split_k > 1 and not reduces_in_cluster:
+        partial_bytes = 2 * split_k * problem.tokens * problem.rows * 4
+        seconds += tuning.reduce_launch_seconds + partial_bytes / (gpu.sm_count * tuning.reduce_bytes * gpu.clock)
     if problem.input not in ("f16", "bf16"):
         seconds += quantize_seconds(gpu, problem, size)
     return seconds, bound
@@ -195,7 +213,7 @@ def _gemm_cost(
 
 def cublas_plan(target: Target, problem: MatmulProblem, on_tensor_cores: bool) -> Plan:
     """Off the tensor cores, everything is first widened to f32."""
-    gpu = target.architecture
+    gpu, tuning = target.architecture, target.families[0].tuning
     dtype = problem.dtype if on_tensor_cores else torch.float32
     rate = gpu.tensor_rate * 2 / dtype.itemsize if on_tensor_cores else gpu.simt_rate
     multiply_adds = problem.tokens * problem.rows * problem.columns
@@ -203,7 +221,7 @@ def cublas_plan(target: Target, problem: MatmulProblem, on_tensor_cores: bool) -
         {
             "memory": _memory_seconds(gpu, problem, dtype.itemsize),
             "tensor cores" if on_tensor_cores else "instructions": multiply_adds
-            / (rate * _ATTAINABLE * gpu.sm_count * gpu.clock),
+            / (rate * tuning.cublas_efficiency * gpu.sm_count * gpu.clock),
         }
     )
     unit = gpu.families[0].unit if on_tensor_cores else "simt"
@@ -211,5 +229,5 @@ def cublas_plan(target: Target, problem: MatmulProblem, on_tensor_cores: bool) -
         return Plan(target.name, "cublas", unit, _LAUNCH_SECONDS + seconds, bound)
     chunks = ceil_div(problem.rows * problem.columns * dtype.itemsize, CHUNK_BYTES)
     dequantize_bytes = problem.rows * problem.columns * (_bytes_per_weight(problem) + dtype.itemsize)
-    seconds += 2 * chunks * _LAUNCH_SECONDS + dequantize_bytes / (gpu.bandwidth * _ATTAINABLE)
+    seconds += 2 * chunks * _LAUNCH_SECONDS + dequantize_bytes / (gpu.bandwidth * tuning.dequantize_efficiency)
     return Plan(target.name, "dequantize_cublas", unit, seconds, bound)

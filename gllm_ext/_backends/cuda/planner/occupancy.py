@@ -1,4 +1,4 @@
-"""Computes how many blocks of a kernel fit on an SM at once."""
+"""Computes how many blocks of a kernel fit on an SM at once, and how many it gets."""
 
 from gllm_ext._backends.cuda.planner.architectures import Architecture
 
@@ -23,3 +23,15 @@ def resident_blocks(architecture: Architecture, threads: int, registers: int, sm
     smem = round_up(smem_bytes + architecture.reserved_smem, 128 if architecture.reserved_smem else 256)
     by_smem = architecture.smem_per_sm // smem if smem else architecture.blocks_per_sm
     return min(architecture.blocks_per_sm, min(architecture.warps_per_sm, register_warps) // warps, by_smem)
+
+
+def busiest_sm_blocks(architecture: Architecture, blocks: int, resident: int, cluster: int) -> int:
+    """Returns how many of a grid's blocks the busiest SM runs, if `resident` fit on it at once.
+
+    A cluster must lie within one GPC, so a large one leaves some SMs of each unused.
+    """
+    if cluster <= 2:
+        return ceil_div(blocks, architecture.sm_count)
+    room = [sum(sms * depth // cluster for sms in architecture.gpcs) * cluster for depth in range(resident + 1)]
+    waves, rest = divmod(blocks, max(room[-1], 1))
+    return waves * resident + next(depth for depth, fit in enumerate(room) if fit >= rest)

@@ -37,6 +37,13 @@ __device__ inline void cluster_sync() {
 #endif
 }
 
+// These are the halves of cluster_sync, and need SM90. A thread that has exited is not waited for.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// This arrival publishes no write, and so does not wait for the thread's stores.
+__device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -1,0 +1,68 @@
+// This is the epilogue of split-K within a cluster, whose blocks each have one split of the same output tile. Each
+// block leaves its sums in its own smem, and then finishes its share of the tokens:
+//
+//     acc of block 0 ---> smem of block 0 --+--> added in the order of the splits ---> y[tokens 0, 2, ...]   block 0
+//     acc of block 1 ---> smem of block 1 --+--> added in the order of the splits ---> y[tokens 1, 3, ...]   block 1
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/gemm/epilogue.cuh"
+#include "gllm/sync/cluster.cuh"
+
+namespace gllm::cuda {
+
+template <TileConfig Config>
+struct alignas(16) ClusterReduction {
+  float sums[Config.tokens][Config.epilogue_pitch()];
+
+  // All consumer warps of the cluster call this once, and its other warps must exit. It first waits for the block's
+  // consumers, so it may lie over the stages of their pipeline.
+  __device__ void store(const GemmParams& params, const WorkTile& work, uint32_t warp,
+                        const float4 (&acc)[Config.tokens / 8]) {
+    using Rows = OutputRows<Config>;
+    static_assert(Rows::kThreads == kLanes);
+    const uint32_t lane = threadIdx.x % kLanes;
+    sync::NamedBarrier(sync::ReservedBarrier::epilogue, kConsumerWarps * kLanes).sync();
+    static_for<Config.tokens / 8>([&]<int I>() { transpose_fragment(acc[I], warp, lane, sums + 8 * I); });
+    sync::cluster_arrive();
+    const Rows rows(params, work, lane);
+    sync::cluster_wait();
+
+    const uint32_t tokens = rows.is_empty() ? 0 : work.tokens(params), stride = params.cluster_splits * kConsumerWarps;
+#pragma unroll 1
+    for (uint32_t first = warp * params.cluster_splits + work.split; first < tokens; first += kTokensAtOnce * stride) {
+      float4 totals[kTokensAtOnce] = {};
+#pragma unroll 1
+      for (uint32_t split = 0; split < params.cluster_splits; split += kSplitsAtOnce) {
+        float4 terms[kSplitsAtOnce][kTokensAtOnce] = {};
+        static_for<kSplitsAtOnce * kTokensAtOnce>([&]<int I>() {
+          const uint32_t rank = split + I / kTokensAtOnce, token = first + I % kTokensAtOnce * stride;
+          if (rank < params.cluster_splits && token < tokens) {
+            terms[I / kTokensAtOnce][I % kTokensAtOnce] =
+                ptx::load_from_cluster(sync::shared_address(&sums[token][Rows::first(lane)], rank));
+          }
+        });
+        static_for<kSplitsAtOnce * kTokensAtOnce>([&]<int I>() {
+          float4& total = totals[I % kTokensAtOnce];
+          const float4 term = terms[I / kTokensAtOnce][I % kTokensAtOnce];
+          total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+        });
+      }
+      static_for<kTokensAtOnce>([&]<int I>() {
+        if (first + I * stride < tokens) rows.store(params, 0, work.first_token + first + I * stride, totals[I]);
+      });
+    }
+    // A block must not exit while others read its smem. Their loads have ended, since they have stored the results.
+    __syncwarp();
+    sync::cluster_arrive_relaxed();
+    sync::cluster_wait();
+  }
+
+ private:
+  // A load from another block takes hundreds of cycles, so several are in flight.
+  static constexpr int kTokensAtOnce = Config.tokens <= 16 ? 1 : Config.tokens <= 64 ? 2 : 4;
+  static constexpr int kSplitsAtOnce = 4;
+};
+
+}  // namespace gllm::cuda
