@@ -1,28 +1,33 @@
 """Times `gllm_ext.linear` on a GPU, beside cuBLAS, torch's int4 and FP8 kernels and a copy; see docs/performance.md."""
 
 import argparse
+import csv
 import os
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle, islice, product
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from ceilings import seconds
 from contenders import random_blocks
+from fit_planner import COLUMNS, Case, candidates, key_of
 from torch._subclasses import FakeTensorMode
 
 import gllm_ext
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda.planner import target_of
-from gllm_ext._backends.cuda.planner.costs import gemm_plans
-from gllm_ext._backends.cuda.planner.plan import MatmulProblem
 
 # Llama-8B's. The last is its output layer, the only one so long that the gap between two launches does not show.
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
 TOKEN_COUNTS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096]
+# The cost model is fitted to Llama-8B's layers, with K or V alone and with Q, K and V together.
+PLAN_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096), (6144, 4096)]
+PLAN_TOKEN_COUNTS = [16, 32, 64, 128, 256, 512, 1024, 4096]
 FOUR_BIT = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
 INT4_GROUP = 32
 # What rounding normal activations may do to a product, as a share of its norm.
@@ -41,6 +46,7 @@ class Bench:
         self.rotated_bytes = 1 << 18 if is_rehearsal else 8 * torch.cuda.get_device_properties().L2_cache_size
         self.shapes = [(256, 256), (64, 512)] if is_rehearsal else SHAPES
         self.has_bf16 = is_rehearsal or torch.cuda.get_device_capability() >= (8, 0)
+        self.capture_stream = None if is_rehearsal else torch.cuda.Stream()
         self.dtype = dtype
         self.wrong: list[str] = []
 
@@ -55,17 +61,20 @@ class Bench:
         if not self.is_rehearsal:
             torch.cuda.synchronize()
 
-    def device_seconds(self, calls: Sequence[Call]) -> float:
+    def device_seconds(self, calls: Sequence[Call], rounds: int = 15) -> float:
         """Of one call. A graph replays them back to back, which leaves the host out."""
-        self.eager_seconds(calls, rounds=1)
         if self.is_rehearsal:
             return self.eager_seconds(calls, rounds=1)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        self.wait()
+        with torch.cuda.stream(self.capture_stream):  # torch.cuda.graph would collect garbage, which is slow.
+            self.eager_seconds(calls, rounds=1)
+            graph.capture_begin()
             for call in calls:
                 call()
+            graph.capture_end()
         times = []
-        for _ in range(15):
+        for _ in range(rounds):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             graph.replay()  # so that the device is busy while the host submits the timed one
             start.record()
@@ -226,22 +235,35 @@ def paths(bench: Bench) -> None:
         )
 
 
-def plans(bench: Bench) -> None:
-    """Every GEMM that the planner compares, for fitting its cost model."""
+def plans(bench: Bench, path: Path) -> None:
+    """Times every plan that the planner compares, and writes the times to a file for fitting its cost model."""
     gpu = None if bench.is_rehearsal else torch.cuda.get_device_properties()
-    target = target_of(90) if gpu is None else target_of(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
-    print("\n| q4_k | tokens | plan | stages | µs | planned µs |\n|---|---|---|---|---|---|")
-    for rows, columns in bench.shapes[:3]:
-        weight = bench.weight("q4_k", rows, columns)
-        for tokens in (16, 64, 512):
-            x = torch.randn(tokens, columns, dtype=bench.dtype, device=bench.device)
-            for plan in gemm_plans(
-                target, target.families[0], MatmulProblem("q4_k", tokens, rows, columns, bench.dtype)
-            ):
-                with mock.patch.object(cuda, "plan_for", return_value=plan):
-                    time = bench.rotated_seconds(partial(gllm_ext.linear, x), weight)
-                cells = f"{rows}x{columns}", tokens, describe(plan), plan.stages, f"{time * 1e6:.1f}"
-                print("| " + " | ".join(map(str, cells)) + f" | {plan.cost * 1e6:.1f} |", flush=True)
+    sm, sm_count = (90, 132) if gpu is None else (10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+    print("\n| weight | tokens | format | chosen | µs | planned µs | fastest | µs |\n|---|---|---|---|---|---|---|---|")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", buffering=1) as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(COLUMNS)
+        for format, (rows, columns) in product(("q4_k", "q6_k"), bench.shapes if gpu is None else PLAN_SHAPES):
+            weight = bench.weight(format, rows, columns)
+            weights = [weight.clone() for _ in range(min(bench.rotated_bytes // 3 // weight.nbytes + 1, 32))]
+            for tokens in PLAN_TOKEN_COUNTS[: 2 if gpu is None else None]:
+                case = Case(sm, sm_count, format, FORMAT_OF_DTYPE[bench.dtype], tokens, rows, columns)
+                x, times = torch.randn(tokens, columns, dtype=bench.dtype, device=bench.device), {}
+                # Many tokens hide where the weights come from, and few need enough calls to hide the graph's launch.
+                calls = [
+                    partial(gllm_ext.linear, x, each)
+                    for each in islice(cycle(weights), 4 if tokens > 512 else max(len(weights), 12))
+                ]
+                for plan in candidates(target_of(sm, sm_count), case):
+                    with mock.patch.object(cuda, "plan_for", lambda *_, plan=plan: plan):
+                        times[plan] = bench.device_seconds(calls, rounds=3) * 1e6
+                    table.writerow([*case, *key_of(plan), f"{times[plan]:.2f}"])
+                chosen, fastest = min(times, key=lambda plan: plan.cost), min(times, key=times.__getitem__)
+                cells = f"{rows}x{columns}", tokens, format, describe(chosen), f"{times[chosen]:.1f}"
+                cells += f"{chosen.cost * 1e6:.1f}", describe(fastest), f"{times[fastest]:.1f}"
+                print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print(f"\nAll the times are in {path}, for benchmarks/fit_planner.py.")
 
 
 def launch_overhead(bench: Bench) -> None:
@@ -277,6 +299,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKEN_COUNTS)
+    parser.add_argument("--plans-file", type=Path, default=Path("build/plans.csv"), help="for fit_planner.py")
     parser.add_argument("--rehearse", action="store_true", help="try this script out on the CPU")
     args = parser.parse_args()
 
@@ -291,7 +314,7 @@ def main() -> None:
     parts = {
         "products": partial(products, bench, args.formats, args.tokens),
         "narrow": partial(narrow_products, bench, [count for count in args.tokens if count in (16, 128, 512, 4096)]),
-        "plans": partial(plans, bench),
+        "plans": partial(plans, bench, args.plans_file),
         "paths": partial(paths, bench),
         "launches": partial(launch_overhead, bench),
         "crossover": partial(crossover, bench),
