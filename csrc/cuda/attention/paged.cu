@@ -78,20 +78,6 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
   const uint32_t split = blockIdx.x % split_kv.splits, item = blockIdx.x / split_kv.splits;
   const uint32_t num_kv_heads = call.num_kv_heads, kv_head = item / split_kv.row_blocks % num_kv_heads;
   const uint32_t warp = ptx::warp_index(), lane = threadIdx.x % kLanes;
-#ifdef X_TRACE
-  uint32_t stamps[10];
-  int stamp = 0;
-#define STAMP(i) asm volatile("mov.u32 %0, %%clock;" : "=r"(stamps[i])::"memory")
-#define REPORT(n)                                                                                             \
-  if (threadIdx.x == 96 && item == 0)                                                                         \
-  printf("T split %d: pre %d wait %d q %d attend %d merge %d last %d end %d\n", split, stamps[1] - stamps[0], \
-         stamps[2] - stamps[1], stamps[3] - stamps[2], stamps[4] - stamps[3], stamps[5] - stamps[4],          \
-         n > 5 ? stamps[6] - stamps[5] : 0, n > 6 ? stamps[7] - stamps[6] : 0)
-#else
-#define STAMP(i)
-#define REPORT(n)
-#endif
-  STAMP(0);
   // The segments, the addresses, the page table and the RoPE tables were all written before the step's first kernel.
   Segment segment = ptx::load_early(paged.segments + item / split_kv.row_blocks / num_kv_heads);
   LayerAddresses layer = ptx::load_early(paged.layer);
@@ -111,11 +97,7 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
   const Sequence sequence(segment.length, segment.tokens, call.window);
   const KeyRange seen = sequence.seen_by_any(query_of(0), query_of(rows - 1));
   const int first_key = seen.begin / kLanes * kLanes, all_keys = max(seen.end - first_key, 1);
-#ifndef X_MINKEYS
-#define X_MINKEYS 128
-#endif
-  const int even_keys = (all_keys + split_kv.splits * kThreads - 1) / (split_kv.splits * kThreads) * kThreads;
-  const int split_keys = all_keys <= X_MINKEYS ? X_MINKEYS : even_keys;
+  const int split_keys = (all_keys + split_kv.splits * kThreads - 1) / (split_kv.splits * kThreads) * kThreads;
   const uint32_t splits = (all_keys + split_keys - 1) / split_keys;
   if (split >= splits) return;
 
@@ -135,9 +117,7 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
       ptx::prefetch_to_l2(value_rows + start + byte);
     }
   };
-#ifndef X_NOPREFETCH
   prefetch(begin + warp * kLanes);
-#endif
   if (appends) {  // From here on, the token's row of the RoPE tables is in smem, where states will go later.
     float* angles = smem.states[1][0];
     const int pairs = layer.rotary_dim / 2;
@@ -159,12 +139,8 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
     if (lane == 0) smem.rows[row] = {row < rows ? sequence.seen_by(query_of(row)) : KeyRange{}};
   }
   __syncthreads();
-  STAMP(1);
   ptx::pdl_wait();
-#ifndef X_LATE
   ptx::pdl_launch_dependents();
-#endif
-  STAMP(2);
 
 #pragma unroll 1
   for (int row = warp; row < rows; row += kWarps) {
@@ -177,22 +153,18 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
     WarpHead(smem.states[0][warp], head_dim).append(paged, layer, segment, 0, warp == kWarps - 1, kv_head);
   }
   __syncthreads();
-  STAMP(3);
 
   std::conditional_t<Dim == 0, Warp<PageRows<Type>, kRows, MaxDim>, MmaWarp<Type, Dim>> worker(call, smem,
                                                                                                split_kv.value_lanes);
 #pragma unroll 1
   for (int key = begin + warp * kLanes; key < end; key += kThreads) {
-#ifndef X_NOPREFETCH
     prefetch(key + kThreads);
-#endif
     const int offset = slot_of(pages, key) - key;
     worker.attend({key_rows, offset, head_dim, seen.begin, end - 1},
                   {value_rows, offset, head_dim, seen.begin, end - 1}, key);
   }
   worker.write_states();
   __syncthreads();
-  STAMP(4);
 
   const auto states_of = [&](int row) {
     return workspace.states + int64_t{item * kRows + row} * split_kv.splits * kStatePitch;
@@ -202,18 +174,13 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
     float* state = splits == 1 ? nullptr : states_of(row) + split * kStatePitch;
     merge<kStatePitch, kWarps>(smem.states[row][0], kWarps, call, state, head_of(row), start_of(call.out, row));
   }
-  STAMP(5);
   if (splits == 1) {
-    REPORT(5);
   }
   if (splits == 1 || !is_last_block(workspace.counters + item, splits)) return;
-  STAMP(6);
 #pragma unroll 1
   for (int row = warp; row < rows; row += kWarps) {
     merge<kStatePitch, 16>(states_of(row), splits, call, nullptr, head_of(row), start_of(call.out, row));
   }
-  STAMP(7);
-  REPORT(7);
 }
 
 }  // namespace gllm::cuda

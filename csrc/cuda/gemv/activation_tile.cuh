@@ -83,6 +83,8 @@ class ActivationTile {
         acc = {fmaf(above, dots.x, acc.x), fmaf(above, dots.y, acc.y), fmaf(below, dots.z, acc.z),
                fmaf(below, dots.w, acc.w)};
       }
+      // Otherwise ptxas dequantizes these formats so far ahead that it spills.
+      if ((kEncoding<Id>.is_grid() || kEncoding<Id>.is_fp8()) && sub_block == 3) ptx::scheduling_barrier();
     });
     return acc;
   }
@@ -117,9 +119,7 @@ class ActivationTile {
       uint32_t high[4], low[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        float offset = Scales<Id>::kOffsetSign * own.offsets[i % 2][first + i / 2];
-        if constexpr (Values::kOrigin != 0) offset = fmaf(own.scales[i % 2][first + i / 2], Values::kOrigin, offset);
-        const Tf32Pieces pieces = Tf32Pieces::of(offset);
+        const Tf32Pieces pieces = Tf32Pieces::of(Scales<Id>::kOffsetSign * own.offsets[i % 2][first + i / 2]);
         high[i] = pieces.high, low[i] = pieces.low;
       }
       sum = ptx::mma<DType::f32>(low, {sums_[first].high, sums_[first + 1].high}, sum);

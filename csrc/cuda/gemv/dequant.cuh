@@ -95,13 +95,8 @@ inline constexpr int kIq4Bias = kPower<DType::f16> + 128;
 // accumulators.
 template <FormatId Id, bool MayBias, DType Type = DType::f16>
 struct GemvValues {
-  // A value stands for kUnit * (itself + kOrigin).
+  // A value of 1 stands for this much.
   static constexpr float kUnit = Type == DType::f16 || kEncoding<Id>.is_fp8() ? kValueUnit<Id> : 1;
-#ifdef X_EXACT
-  static constexpr int kOrigin = 0;
-#else
-  static constexpr int kOrigin = kEncoding<Id>[Field::code].bits < 8 ? kValueOrigin<Id, Type> : 0;
-#endif
   static constexpr int kBias = MayBias && kEncoding<Id>.codebook == Codebook::iq4 ? detail::kIq4Bias : 0;
   static constexpr FragmentOrder kOrder = kEncoding<Id>.is_grid() ? FragmentOrder::fours
                                           : kBias != 0            ? FragmentOrder::even_odd
@@ -155,7 +150,7 @@ struct GemvValues {
         pair = ptx::pack<Type>(wide.x, wide.y);
       } else if constexpr (kEncoding<Id>.codebook == Codebook::fp4) {  // Their products with x would underflow.
         pair = ptx::multiply_pairs<Type>(pair, twice(std::bit_cast<uint32_t>(kValueUnit<Id, Type>) >> 16));
-      } else if constexpr (kValueOrigin<Id, Type> != kOrigin) {
+      } else if constexpr (kValueOrigin<Id, Type> != 0) {
         pair = detail::remove_bias<Type, 0, 0>(pair);
       }
     }

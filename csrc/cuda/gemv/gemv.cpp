@@ -1,7 +1,5 @@
 // This launches the GEMVs of packed, dense and LUT weights, and the joined ones.
 #include <algorithm>
-#include <cstdlib>
-#include <map>
 #include <span>
 
 #include "cuda/gemv/joined.h"
@@ -11,11 +9,6 @@
 
 namespace gllm::cuda {
 namespace {
-
-int knob(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : fallback;
-}
 
 int halves_of(const JoinedGemv& call) { return call.gate != Activation::none ? 2 : 1; }
 
@@ -50,29 +43,11 @@ Stream::Shape row_tile_shape(JoinedGemv& call, const JoinedVariant& variant, int
 Stream::Shape persistent_shape(JoinedGemv& call, int64_t slots, const Gpu& gpu) {
   const auto blocks_for = [&](int rows) { return slots * assign_blocks(call, rows); };
   const auto [rows, warps, smem_bytes] =
-      persistent_gemv_shape(static_cast<int>(call.tokens), gpu.sm_count() * knob("X_BLOCKS", 1), gpu.max_smem_bytes(),
-                            blocks_for, knob("X_WARPS", 16));
-  const int64_t blocks = blocks_for(rows);
+      persistent_gemv_shape(static_cast<int>(call.tokens), gpu.sm_count(), gpu.max_smem_bytes(), blocks_for);
   call.inverse_tokens = ceil_div(1 << 16, call.tokens);
-  call.x_ahead = knob("X_AHEAD", 1);
-  call.x_loop = knob("X_LOOP", 0);
-  {
-    static std::map<const uint8_t*, PackedMatrix> next;
-    static const uint8_t* last = nullptr;
-    const PackedMatrix& own = call.matrices[0].weight;
-    next[last] = own;
-    last = own.data;
-    if (const auto found = next.find(last); found != next.end()) {
-      const int64_t wanted = int64_t{call.count == 3 ? knob("X_NEXT_QKV", 0) : knob("X_NEXT", 0)} << 20;
-      const int64_t bytes =
-          std::min(wanted, packed_bytes(found->second.format, found->second.rows, found->second.columns));
-      call.x_next = found->second.data;
-      call.x_next_bytes = bytes / (slots * call.blocks_per_slot * warps) / 2048 * 2048;
-    }
-  }
-  return {.blocks = blocks,
+  return {.blocks = blocks_for(rows),
           .threads = warps / halves_of(call) * kLanes,
-          .smem_bytes = std::max(knob("X_SMEM", 0) << 10, smem_bytes),
+          .smem_bytes = smem_bytes,
           .block_y = halves_of(call)};
 }
 
@@ -80,14 +55,14 @@ Stream::Shape persistent_shape(JoinedGemv& call, int64_t slots, const Gpu& gpu) 
 
 void gemv(const Linear& call, const Routing& routing, const Stream& stream) {
   const FormatId format = call.weight.format;
-  if (routing.expert_ids == nullptr && has_persistent_gemv(format, call.type, stream.sm()) && !knob("X_OLD", 0)) {
+  if (routing.expert_ids == nullptr && has_persistent_gemv(format, call.type, stream.sm())) {
     JoinedGemv alone;
     alone.matrices[alone.count++] = {
         .weight = call.weight, .x = call.x, .bias = call.bias, .y = call.y, .bias_type = call.bias_type};
     alone.tokens = call.tokens;
     alone.type = alone.y_type = call.type;
     alone.activation = call.activation;
-    return joined_gemv(alone, 1, knob("X_PDL", 0), stream);
+    return joined_gemv(alone, 1, /*use_pdl=*/false, stream);
   }
   const int64_t token_blocks = routing.token_blocks(call.tokens);
   Linear block_call = call;
@@ -121,7 +96,7 @@ void joined_gemv(JoinedGemv call, int64_t slots, bool use_pdl, const Stream& str
   for (uint32_t index = 0; index < call.count; ++index) formats[index] = call.matrices[index].weight.format;
   const JoinedVariant variant = {joined_formats(formats, call.count), call.type, call.tokens > 1,
                                  call.tail.out != nullptr};
-  const int sm = knob("X_OLD", 0) ? 75 : stream.sm();
+  const int sm = stream.sm();
   Stream::Shape shape =
       variant.is_persistent(sm) ? persistent_shape(call, slots, stream) : row_tile_shape(call, variant, slots, stream);
   shape.use_pdl = use_pdl;

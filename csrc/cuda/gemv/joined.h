@@ -56,9 +56,7 @@ struct JoinedGemv {
   uint32_t blocks_per_slot = 0;  // The launcher sets these three.
   uint32_t block_row_tiles = 1;
   uint32_t inverse_tokens = 0;  // in units of 2^-16, rounded up
-  uint32_t x_ahead = 0, x_loop = 0, x_next_bytes = 0;
-  const uint8_t* x_next = nullptr;
-  DType type = DType::f32;  // of x
+  DType type = DType::f32;      // of x
   DType y_type = DType::f32;
   Activation gate = Activation::none;        // With one, the first y gets gate(first result) * second result.
   Activation activation = Activation::none;  // Without a gate, it is applied to each result.

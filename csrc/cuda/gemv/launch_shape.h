@@ -71,16 +71,15 @@ constexpr uint32_t gemv_tile_accumulators(uint32_t tokens) { return (tokens + 1)
 // This takes as few waves of blocks as smem allows, and then as few row tiles for a block as fill those.
 // `blocks_for(rows)` counts the blocks of a launch if each has that many rows.
 template <class BlocksFor>
-constexpr GemvShape persistent_gemv_shape(int tokens, int sm_count, int max_smem_bytes, BlocksFor blocks_for,
-                                          int warps = kPersistentGemvWarps) {
+constexpr GemvShape persistent_gemv_shape(int tokens, int sm_count, int max_smem_bytes, BlocksFor blocks_for) {
   constexpr int kMostBytes = 160 << 10;  // The rest of an SM's memory is L1, which holds the loads in flight.
-  const int stage_bytes = warps * tokens * kGemvStagePitch;
-  const int tile_bytes = warps * static_cast<int>(gemv_tile_accumulators(tokens)) * kVectorBytes;
+  const int stage_bytes = kPersistentGemvWarps * tokens * kGemvStagePitch;
+  const int tile_bytes = kPersistentGemvWarps * static_cast<int>(gemv_tile_accumulators(tokens)) * kVectorBytes;
   const int most = (std::min(max_smem_bytes - kGemvStaticBytes, kMostBytes) - stage_bytes) / tile_bytes;
   const int64_t blocks = round_up(blocks_for(most * kTileRows), sm_count);
   int row_tiles = 1;
   while (blocks_for(row_tiles * kTileRows) > blocks) ++row_tiles;
-  return {row_tiles * kTileRows, warps, stage_bytes + row_tiles * tile_bytes};
+  return {row_tiles * kTileRows, kPersistentGemvWarps, stage_bytes + row_tiles * tile_bytes};
 }
 
 }  // namespace gllm::cuda

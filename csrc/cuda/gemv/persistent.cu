@@ -14,8 +14,12 @@
 
 namespace gllm::cuda {
 
+constexpr int kPrefetchedTiles = 2;  // by each warp
+
 // It holds the accumulators as [warp][row tile][g][t], for each t that has a token, and then the warps' stages of x.
 extern __shared__ float4 smem[];
+
+__device__ inline uint32_t thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 // This walks through a warp's packed tiles.
 struct TileCursor {
@@ -50,16 +54,13 @@ __device__ inline float4* accumulators_of(const JoinedGemv& call, uint32_t warp)
   return smem + warp * call.block_row_tiles * gemv_tile_accumulators(call.tokens);
 }
 
-__device__ inline void prefetch_bytes(const JoinedGemv& call, const uint8_t* first, uint32_t bytes) {
-  const uint32_t lane = ptx::lane_index();
-#if __CUDA_ARCH__ >= 900 && defined(X_BULK)
-  if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#else
+template <uint32_t Bytes>
+__device__ inline void prefetch_packed_tile(const uint8_t* tile) {
+  constexpr uint32_t kLine = 128;
 #pragma unroll
-  for (uint32_t byte = 0; byte < bytes; byte += 128 * kLanes) {
-    if (byte + 128 * lane < bytes) ptx::prefetch_to_l2(first + byte + 128 * lane);
+  for (uint32_t first = 0; first < Bytes; first += kLine * kLanes) {
+    if (const uint32_t byte = first + threadIdx.x % kLanes * kLine; byte < Bytes) ptx::prefetch_to_l2(tile + byte);
   }
-#endif
 }
 
 // `meanwhile` is called while the first loads are in flight.
@@ -73,27 +74,24 @@ __device__ inline void multiply(const JoinedGemv& call, const JoinedCoord& at, M
   const auto address_of = [&](const TileCursor& cursor) {
     return weights + uint64_t{cursor.row_tile * k_tiles + cursor.k_tile} * kTileBytes;
   };
-  TileCursor cursor(k_tiles, rows.tiles), ahead = cursor;
-  const auto prefetch = [&] {
-    if (ahead.left == 0) return;
-    prefetch_bytes(call, address_of(ahead), kTileBytes);
-    ahead.advance(rows.tiles);
-  };
+  TileCursor cursor(k_tiles, rows.tiles);
   // Memory would idle while the previous kernel ends. That may still be writing the ids of the experts.
   if (call.expert_ids == nullptr) {
-#pragma unroll 1
-    for (uint32_t i = 0; i < call.x_ahead; ++i) prefetch();
+    TileCursor ahead = cursor;
+#pragma unroll
+    for (int i = 0; i < kPrefetchedTiles && ahead.left != 0; ++i, ahead.advance(rows.tiles)) {
+      prefetch_packed_tile<kTileBytes>(address_of(ahead));
+    }
   }
 
-  const uint32_t lane = threadIdx.x % kLanes,
-                 warp = ptx::value_of_lane(threadIdx.y * blockDim.x + threadIdx.x, 0) / kLanes;
+  const uint32_t lane = threadIdx.x % kLanes, warp = ptx::value_of_lane(thread_in_block(), 0) / kLanes;
   const uint32_t per_tile = gemv_tile_accumulators(tokens);
   float4* accumulators = accumulators_of(call, warp);
 #pragma unroll 1
   for (uint32_t i = lane; i < rows.tiles * per_tile; i += kLanes) accumulators[i] = {};
   accumulators += lane / 4 * (per_tile / 8) + lane % 4;
   const ptx::SmemAddress stage =
-      sync::shared_address(accumulators_of(call, blockDim.y * blockDim.x / kLanes)) + warp * tokens * kGemvStagePitch;
+      sync::shared_address(accumulators_of(call, kPersistentGemvWarps)) + warp * tokens * kGemvStagePitch;
 
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -105,47 +103,27 @@ __device__ inline void multiply(const JoinedGemv& call, const JoinedCoord& at, M
   }
   if (cursor.left == 0) return meanwhile();
 
-#ifdef X_EVICT
-  const ptx::EvictFirst policy;
+  const ptx::EvictFirst policy;  // The weights would push the step's small operands and its code out of L2.
   const auto load = [&](const TileCursor& at) {
     return PackedTile<Id>(ptx::Streamed{address_of(at), policy}, ptx::lane_index());
   };
-#else
-  const auto load = [&](const TileCursor& at) { return PackedTile<Id>(address_of(at), ptx::lane_index()); };
-#endif
   ActivationTile<Id, Type> activations;
   activations.fetch(stage, x, tokens, columns, cursor.k_tile);
   PackedTile<Id> tile = load(cursor);
   meanwhile();
 #pragma unroll 1
   for (bool is_first = true;; is_first = false) {
-    if (call.x_loop) prefetch();
-    TileCursor next = cursor;
-    next.advance(rows.tiles);
-#ifdef X_DOUBLE
-    const PackedTile<Id> following = load(next.left != 0 ? next : cursor);
-#endif
     if (is_first || cursor.row_tile == 0) {
       activations.take(stage, tokens);
       if (cursor.row_tile + cursor.left > rows.tiles) activations.fetch(stage, x, tokens, columns, cursor.k_tile + 1);
-    }
-    if (next.left == 0 && call.x_next_bytes != 0) {
-      const uint32_t each = call.x_next_bytes;
-      const uint8_t* first = call.x_next + uint64_t{blockIdx.x * (blockDim.y * blockDim.x / kLanes) + warp} * each;
-#pragma unroll 1
-      for (uint32_t done = 0; done < each; done += 2048) prefetch_bytes(call, first + done, 2048);
     }
     const bool has_token = 2 * (lane % 4) < tokens;
     float4& acc = accumulators[cursor.row_tile * per_tile];
     const float4 sum = activations.multiply(tile, has_token ? acc : float4{});
     if (has_token) acc = sum;
-    if (next.left == 0) return;
-    cursor = next;
-#ifdef X_DOUBLE
-    tile = following;
-#else
+    cursor.advance(rows.tiles);
+    if (cursor.left == 0) return;
     tile = load(cursor);
-#endif
   }
 }
 
@@ -173,13 +151,10 @@ __device__ inline float sum_of_warps(const JoinedGemv& call, uint32_t first_warp
 // Unlike __syncthreads, this may be reached in different places.
 __device__ inline void wait_for_all_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-#ifndef X_REGS
-#define X_REGS kPersistentGemvRegisters
-#endif
 template <FormatId First, FormatId Second, FormatId Third, DType Type, bool HasTail>
-__global__ void __maxnreg__(X_REGS) persistent_gemv_kernel(const __grid_constant__ JoinedGemv call) {
+__global__ void __maxnreg__(kPersistentGemvRegisters) persistent_gemv_kernel(const __grid_constant__ JoinedGemv call) {
   __shared__ float normalizers[kMaxGemvTokens];
-  const uint32_t own_half_warp = (threadIdx.y * blockDim.x + threadIdx.x) / kTileRows;
+  const uint32_t own_half_warp = thread_in_block() / kTileRows;
   const bool has_outputs = own_half_warp / 2 * 2 < call.block_row_tiles * call.tokens;
   JoinedOutput::Addends addends;
   {
@@ -203,8 +178,7 @@ __global__ void __maxnreg__(X_REGS) persistent_gemv_kernel(const __grid_constant
                                         [&]<FormatId Id>() { units[half] = GemvValues<Id, false, Type>::kUnit; });
     }
 #pragma unroll 1
-    for (uint32_t i = own_half_warp; i / 2 * 2 < call.block_row_tiles * call.tokens;
-         i += blockDim.y * blockDim.x / kTileRows) {
+    for (uint32_t i = own_half_warp; i / 2 * 2 < call.block_row_tiles * call.tokens; i += 2 * kPersistentGemvWarps) {
       const JoinedOutput output = output_of(call, at, i);
       if (i == own_half_warp) {
         wait_for_all_warps();
