@@ -221,7 +221,9 @@ def test_a_pdl_launch_touches_no_memory_before_it_waits(capability, name, layout
 @pytest.mark.slow
 def test_no_kernel_of_a_decode_step_touches_memory_before_it_waits():
     chosen = [*step_kernels(90), *joined_gemvs(90, ("q4_k", "q6_k")), *joined_gemvs(90, ("q4_k",), has_tail=True)]
-    chosen += [entry.kernel for name in step_operators.SIZES for entry in kernels(90, name=f"{name}_kernel")]
+    chosen += [
+        entry.kernel for name in (*step_operators.SIZES, "sort_choices") for entry in kernels(90, name=f"{name}_kernel")
+    ]
     without_pdl = "rope_append_kernel", "large_head_attention_kernel", "merge_states_kernel"
     for kernel in (each for each in chosen if each.name not in without_pdl):
         instructions = disassemble(90, kernel)
