@@ -237,7 +237,9 @@ def test_a_pdl_launch_touches_no_memory_before_it_waits(capability, name, layout
 @pytest.mark.slow
 def test_no_kernel_of_a_decode_step_touches_memory_before_it_waits():
     chosen = [*step_kernels(90), *joined_gemvs(90, ("q4_k", "q6_k")), *joined_gemvs(90, ("q4_k",), has_tail=True)]
-    chosen += [entry.kernel for name in step_operators.SIZES for entry in kernels(90, name=f"{name}_kernel")]
+    chosen += [
+        entry.kernel for name in (*step_operators.SIZES, "sort_choices") for entry in kernels(90, name=f"{name}_kernel")
+    ]
     for kernel in (each for each in chosen if each.name != "large_head_attention_kernel"):
         instructions = disassemble(90, kernel)
         # Weights come through the read-only cache, and so does what attention loads early: where its keys are, and its
