@@ -83,8 +83,8 @@ class ActivationTile {
         acc = {fmaf(above, dots.x, acc.x), fmaf(above, dots.y, acc.y), fmaf(below, dots.z, acc.z),
                fmaf(below, dots.w, acc.w)};
       }
-      // Otherwise ptxas dequantizes these formats so far ahead that it spills.
-      if ((kEncoding<Id>.is_grid() || kEncoding<Id>.is_fp8()) && sub_block == 3) ptx::scheduling_barrier();
+      // Otherwise ptxas dequantizes the larger tiles so far ahead that it spills.
+      if (kEncoding<Id>[Field::code].bits > 4 && sub_block == 3) ptx::scheduling_barrier();
     });
     return acc;
   }

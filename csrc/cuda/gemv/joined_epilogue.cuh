@@ -76,7 +76,7 @@ __device__ inline void find_normalizers(const JoinedGemv& call, uint32_t first_t
 // This is one element of the result. Half a warp has one token's rows of one row tile.
 struct JoinedOutput {
   // These are all that finishing reads from global memory.
-  struct Addends {
+  struct alignas(16) Addends {
     float biases[2] = {};
     float before = 0;  // It is what y and the residual held, as far as they are added to.
     float gain = 0;    // of a folded norm

@@ -58,6 +58,7 @@ constexpr GemvShape gemv_shape(const Linear& call, int sm_count) {
 inline constexpr int kPersistentGemvWarps = 16;
 inline constexpr int kPersistentGemvRegisters = 128;
 inline constexpr int kGemvStaticBytes = 1 << 10;  // Its static smem is no larger.
+inline constexpr int kGemvAddendBytes = 16;       // for each output
 // A warp's stage in smem has this many bytes for each token.
 inline constexpr int kGemvStagePitch = 2 * kPackedTileColumns + 2 * kVectorBytes;
 
@@ -74,7 +75,8 @@ template <class BlocksFor>
 constexpr GemvShape persistent_gemv_shape(int tokens, int sm_count, int max_smem_bytes, BlocksFor blocks_for) {
   constexpr int kMostBytes = 160 << 10;  // The rest of an SM's memory is L1, which holds the loads in flight.
   const int stage_bytes = kPersistentGemvWarps * tokens * kGemvStagePitch;
-  const int tile_bytes = kPersistentGemvWarps * static_cast<int>(gemv_tile_accumulators(tokens)) * kVectorBytes;
+  const int tile_bytes = kPersistentGemvWarps * static_cast<int>(gemv_tile_accumulators(tokens)) * kVectorBytes +
+                         tokens * kTileRows * kGemvAddendBytes;
   const int most = (std::min(max_smem_bytes - kGemvStaticBytes, kMostBytes) - stage_bytes) / tile_bytes;
   const int64_t blocks = round_up(blocks_for(most * kTileRows), sm_count);
   int row_tiles = 1;

@@ -16,7 +16,8 @@ namespace gllm::cuda {
 
 constexpr int kPrefetchedTiles = 2;  // by each warp
 
-// It holds the accumulators as [warp][row tile][g][t], for each t that has a token, and then the warps' stages of x.
+// It holds the accumulators as [warp][row tile][g][t], for each t that has a token. The warps' stages of x follow, and
+// then each output's addends.
 extern __shared__ float4 smem[];
 
 __device__ inline uint32_t thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -127,16 +128,8 @@ __device__ inline void multiply(const JoinedGemv& call, const JoinedCoord& at, M
   }
 }
 
-// The block's half-warps count through its tokens, and then its row tiles.
-__device__ inline JoinedOutput output_of(const JoinedGemv& call, const JoinedCoord& at, uint32_t half_warp) {
-  const BlockRows rows(call, at);
-  const uint32_t tile = half_warp * call.inverse_tokens >> 16;
-  return {call, at, half_warp - tile * call.tokens, rows.first_tile + tile, tile < rows.tiles};
-}
-
-__device__ inline float sum_of_warps(const JoinedGemv& call, uint32_t first_warp, uint32_t half_warp) {
-  const uint32_t tile = half_warp * call.inverse_tokens >> 16, token = half_warp - tile * call.tokens,
-                 row = threadIdx.x % kTileRows;
+__device__ inline float sum_of_warps(const JoinedGemv& call, uint32_t first_warp, uint32_t tile, uint32_t token) {
+  const uint32_t row = threadIdx.x % kTileRows;
   const uint32_t per_tile = gemv_tile_accumulators(call.tokens), pitch = 4 * call.block_row_tiles * per_tile;
   const float4* quad = accumulators_of(call, first_warp) + tile * per_tile + row % 8 * (per_tile / 8) + token / 2;
   const float* term = reinterpret_cast<const float*>(quad) + row / 8 * 2 + token % 2;
@@ -148,50 +141,49 @@ __device__ inline float sum_of_warps(const JoinedGemv& call, uint32_t first_warp
   return sum;
 }
 
-// Unlike __syncthreads, this may be reached in different places.
-__device__ inline void wait_for_all_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
+// Calls visit(output, row tile, token, its addends in smem). The half-warps count through the tokens, and then the
+// block's row tiles. Whole warps go round the loop, so that `visit` may shuffle.
+template <class Visit>
+__device__ inline void for_each_output(const JoinedGemv& call, const JoinedCoord& at, Visit visit) {
+  const BlockRows rows(call, at);
+  const uint32_t stages = kPersistentGemvWarps * call.tokens * kGemvStagePitch / sizeof(float4);
+  auto* addends = reinterpret_cast<JoinedOutput::Addends*>(accumulators_of(call, kPersistentGemvWarps) + stages);
+#pragma unroll 1
+  for (uint32_t i = thread_in_block(); i / kLanes * 2 < rows.tiles * call.tokens; i += kPersistentGemvWarps * kLanes) {
+    const uint32_t tile = i / kTileRows * call.inverse_tokens >> 16, token = i / kTileRows - tile * call.tokens;
+    visit(JoinedOutput(call, at, token, rows.first_tile + tile, tile < rows.tiles), tile, token, addends[i]);
+  }
+}
 
 template <FormatId First, FormatId Second, FormatId Third, DType Type, bool HasTail>
 __global__ void __maxnreg__(kPersistentGemvRegisters) persistent_gemv_kernel(const __grid_constant__ JoinedGemv call) {
+  static_assert(sizeof(JoinedOutput::Addends) == kGemvAddendBytes);
   __shared__ float normalizers[kMaxGemvTokens];
-  const uint32_t own_half_warp = thread_in_block() / kTileRows;
-  const bool has_outputs = own_half_warp / 2 * 2 < call.block_row_tiles * call.tokens;
-  JoinedOutput::Addends addends;
   {
     const JoinedCoord at(call);
     with_format<First, Second, Third>(call.matrices[at.index].weight.format, [&]<FormatId Id>() {
       multiply<Id, Type>(call, at, [&] {
-        if (has_outputs) addends = output_of(call, at, own_half_warp).load_addends();
+        for_each_output(call, at, [&](const JoinedOutput& output, uint32_t, uint32_t, JoinedOutput::Addends& addends) {
+          if (output.is_inside) addends = output.load_addends();
+        });
         find_normalizers(call, at.first_token, call.tokens, normalizers);
       });
     });
   }
 
-  if (has_outputs) {
-    // All that does not need the other warps' sums comes before the barrier.
-    const JoinedCoord at(call);
-    float units[2] = {};
+  const JoinedCoord at(call);
+  float units[2] = {};
 #pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      const FormatId format = call.matrices[call.gate != Activation::none ? half : at.index].weight.format;
-      with_format<First, Second, Third>(format,
-                                        [&]<FormatId Id>() { units[half] = GemvValues<Id, false, Type>::kUnit; });
-    }
-#pragma unroll 1
-    for (uint32_t i = own_half_warp; i / 2 * 2 < call.block_row_tiles * call.tokens; i += 2 * kPersistentGemvWarps) {
-      const JoinedOutput output = output_of(call, at, i);
-      if (i == own_half_warp) {
-        wait_for_all_warps();
-      } else {
-        addends = output.load_addends();
-      }
-      output.finish<Type>(addends, [&](uint32_t half) {
-        return sum_of_warps(call, half * blockDim.x / kLanes, i) * units[half] * normalizers[output.token - at.slot];
-      });
-    }
-  } else {
-    wait_for_all_warps();
+  for (uint32_t half = 0; half < 2; ++half) {
+    const FormatId format = call.matrices[call.gate != Activation::none ? half : at.index].weight.format;
+    with_format<First, Second, Third>(format, [&]<FormatId Id>() { units[half] = GemvValues<Id, false, Type>::kUnit; });
   }
+  __syncthreads();
+  for_each_output(call, at, [&](const JoinedOutput& output, uint32_t tile, uint32_t token, const auto& addends) {
+    output.finish<Type>(addends, [&](uint32_t half) {
+      return sum_of_warps(call, half * blockDim.x / kLanes, tile, token) * units[half] * normalizers[token];
+    });
+  });
   if constexpr (HasTail) finish_tail(call, call.tokens);
 }
 

@@ -6,7 +6,7 @@
 namespace gllm::cuda {
 
 template <class = void>
-__global__ void __launch_bounds__(kMaxAddNormThreads) add_norm_kernel(const __grid_constant__ AddNorm call) {
+__global__ void __launch_bounds__(kMaxAddNormThreads, 2) add_norm_kernel(const __grid_constant__ AddNorm call) {
   if (const uint32_t byte = 128 * threadIdx.x;
       call.norm.data != nullptr && byte < call.columns * bytes_of(call.norm.type)) {
     ptx::prefetch_to_l2(static_cast<const uint8_t*>(call.norm.data) + byte);

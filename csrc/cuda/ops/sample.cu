@@ -122,7 +122,7 @@ __device__ inline uint32_t draw(const Sample& call, const SamplingSettings& sett
 }
 
 template <class = void>
-__global__ void __launch_bounds__(kSampleThreads) sample_kernel(const __grid_constant__ Sample call) {
+__global__ void __launch_bounds__(kSampleThreads, 1) sample_kernel(const __grid_constant__ Sample call) {
 #pragma unroll 1
   for (uint32_t byte = 128 * threadIdx.x; byte < call.vocabulary; byte += 128 * kSampleThreads) {
     ptx::prefetch_to_l2(call.flags + int64_t{blockIdx.x} * call.pitch + byte);
