@@ -54,5 +54,5 @@ else:
         output = gllm_ext.load_model(path, dtype=torch.bfloat16).generate(prompt, **options)
     expected = gllm_ext.load_model(path, precision="exact")(output.sequences[:, :-1]).logits[0, -2:]
     assert (torch.cat(output.logits) - expected).norm() < 0.05 * expected.norm()
-assert {"wgmma_kernel", "persistent_gemv_kernel"} <= set(card.kernels())
+assert {"wgmma_kernel", "gemv_single_token_kernel"} <= set(card.kernels())
 print(f"{folder.name} works with torch {torch.__version__}; importing it took {seconds:.2f} s of the processor")

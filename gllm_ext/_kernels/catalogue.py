@@ -60,7 +60,8 @@ def common_plan_kernels(native: Any, sm: int, layouts: Collection[str]) -> list[
     name = "bf16" if sm >= 80 else "f32"
     both = (plan_kernels(native, sm, PlanTraits(joins, name, name, head_dim, True)) for head_dim in (64, 128))
     for_several_tokens = "true, false>"  # These are the last template arguments of such a joined GEMV.
-    return [each for each in dict.fromkeys(chain(*both)) if not each.expression.endswith(for_several_tokens)]
+    kernels = [each for each in dict.fromkeys(chain(*both)) if each.name != "persistent_gemv_kernel"]
+    return [each for each in kernels if not each.expression.endswith(for_several_tokens)]
 
 
 def for_layouts(entries: Collection[Entry], layouts: Collection[str]) -> list[Entry]:

@@ -71,7 +71,6 @@ def test_the_kernels_of_a_plan(emulated):
         for dtype in (torch.float16, torch.bfloat16)[: 1 + (emulated.gpu.sm >= 80)]:
             gllm_ext.load_model(path, dtype=dtype)(torch.ones(1, 1, dtype=torch.int64))
     launch_small_operators_of_plans(emulated)
-    assert ("persistent_gemv_kernel" in emulated.kernels()) == (emulated.gpu.sm >= 80)
     assert {"joined_gemv_kernel", "paged_attention_kernel"} <= set(emulated.kernels())
     assert calibration.uncalibrated(emulated.gpu.launches) == []
 

@@ -51,7 +51,7 @@ def test_without_an_activation_cublas_reads_a_float_weight_where_it_lies(emulate
     assert launched(emulated, "f16", 9, 16, 256, activation=None) == []
 
 
-@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 40, 2304), (16, 24, 8192), (70, 200, 512)])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 40, 2304), (3, 40, 2304), (16, 24, 8192), (70, 200, 512)])
 def test_the_launch_is_the_one_that_explain_shows(emulated, tokens, rows, columns):
     plan = plan_for(emulated.target, "q4_0", tokens, rows, columns, torch.float16)
     names = launched(emulated, "q4_0", tokens, rows, columns)
@@ -121,12 +121,14 @@ def test_a_gpu_without_a_main_loop_of_its_own_runs_mma(sm):
     assert launched(EmulatedCard(sm), "q8_0", 40, 130, 224) == ["mma"]
 
 
-@pytest.mark.parametrize(("variable", "use_pdl", "cluster"), [("", True, 2), ("PDL", False, 2), ("CLUSTERS", True, 1)])
-def test_pdl_and_clusters_can_be_switched_off(monkeypatch, variable, use_pdl, cluster):
+@pytest.mark.parametrize(
+    ("variable", "use_pdl", "has_cluster"), [("", True, True), ("PDL", False, True), ("CLUSTERS", True, False)]
+)
+def test_pdl_and_clusters_can_be_switched_off(monkeypatch, variable, use_pdl, has_cluster):
     monkeypatch.setenv(f"GLLM_CUDA_{variable}", "0")
     card = EmulatedCard(90, sm_count=2)
-    assert launched(card, "q4_0", 256, 256, 256) == ["wgmma"]
-    assert (card.gpu.launches[-1].use_pdl, card.gpu.launches[-1].cluster[0]) == (use_pdl, cluster)
+    assert launched(card, "q4_0", 16, 128, 8192) == ["wgmma"] + ["splitk_reduce"] * (not has_cluster)
+    assert (card.gpu.launches[1].use_pdl, card.gpu.launches[1].cluster[0] > 1) == (use_pdl, has_cluster)
 
 
 def test_a_switch_is_0_or_1(monkeypatch):

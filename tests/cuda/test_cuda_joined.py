@@ -80,7 +80,7 @@ def with_row_tiles(card, of_each_sm):
 
 
 @pytest.mark.each_sm
-@pytest.mark.parametrize(("tokens", "row_tiles"), [(1, 5), (3, 7), (8, 13)])
+@pytest.mark.parametrize(("tokens", "row_tiles"), [(2, 5), (3, 7), (8, 13)])
 def test_a_block_with_several_row_tiles_of_a_gate_in_two_formats(card, tokens, row_tiles):
     """Warps change columns within their share. With 8 tokens, smem takes fewer row tiles than an SM gets."""
     card, rows = with_row_tiles(card, row_tiles)
@@ -99,7 +99,7 @@ def test_a_block_with_several_row_tiles_of_a_gate_in_two_formats(card, tokens, r
     assert (error <= TOLERANCES[torch.float32] * (sizes[0] * ups.abs() + sizes[1] * gates.abs())).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("tokens", [2, 7])
 def test_a_block_with_more_outputs_than_threads_folds_a_norm(card, tokens):
     card, rows = with_row_tiles(card, 35 // tokens)
     (weight, floats), x = random_weight("q4_1", rows, 288), torch.randn(tokens, 288).bfloat16()
@@ -118,7 +118,6 @@ def test_a_block_with_more_outputs_than_threads_folds_a_norm(card, tokens):
 
 @each_type
 def test_each_slot_has_its_expert_and_its_tokens_input(card, dtype):
-    card, _ = with_row_tiles(card, 1)
     floats, x, ids = torch.randn(4, 53, 512), torch.randn(2, 512).to(dtype), torch.tensor([3, 0, 2, 1, 3, 3])
     stack = gllm_ext.quantize(floats, "q4_k")
 

@@ -15,7 +15,7 @@ from gllm_ext._cli.self_check import SparseFormatCheck
 from gllm_ext._formats.layouts import SPARSE_LAYOUTS, value_layout
 from support import rounding
 from support.blocks import assert_same_bits
-from support.cards import emulated_params, gemv_of
+from support.cards import emulated_params
 from support.gemms import NARROW_INPUTS, Loop, distinct, gemm_name, narrow_and_sparse_gemms, one_of_each_input
 from support.narrow import FORMAT_OF_SPARSE_LAYOUT, uneven, weight_in
 from support.products import ACTIVATIONS, TOLERANCES, assert_close
@@ -264,8 +264,7 @@ def test_precision_selects_the_native_unit_or_the_same_numbers_on_a_wider_one(ca
         None,
         ["pack_activations", precision] if is_native else ["quantize_activations", "f16"],
     )
-    gemv = gemv_of(card.target.architecture.sm, torch.float16, 1)
-    assert launched_by_linear(card, weight, 1, precision) in (None, ["quantize_activations", gemv])
+    assert launched_by_linear(card, weight, 1, precision) in (None, ["quantize_activations", "gemv_single_token"])
     assert launched_by_linear(card, weight, 40, "auto") in (None, ["f16"])
 
 

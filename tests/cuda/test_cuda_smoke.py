@@ -116,6 +116,6 @@ def test_generate(card, dtype):
     logits = gllm_ext.load_model(k_quant_file(), precision="exact")(tokens[:, :-1]).logits[0, -6:]
     assert (logits.amax(1) - logits.gather(1, tokens[0, -6:, None])[:, 0] <= 0.05 * logits.std()).all()
     if hasattr(card, "gpu"):
-        gemv = "persistent_gemv_kernel" if dtype == torch.bfloat16 else "joined_gemv_kernel"
-        assert {gemv, f"{card.target.families[0].unit}_kernel", "paged_attention_kernel"} <= set(card.kernels())
+        unit = card.target.families[0].unit
+        assert {"joined_gemv_kernel", f"{unit}_kernel", "paged_attention_kernel"} <= set(card.kernels())
         assert card.stream.replays == 4

@@ -47,9 +47,9 @@ def expression_of(launch):
 
 def gemv_of(sm, dtype, tokens):
     """The name of the GEMV that `linear` gives a quantized weight."""
-    if sm >= 80 and dtype != torch.float32:
-        return "persistent_gemv"
-    return "gemv_single_token" if tokens == 1 else "gemv_multi_token"
+    if tokens == 1:
+        return "gemv_single_token"
+    return "persistent_gemv" if sm >= 80 and dtype != torch.float32 else "gemv_multi_token"
 
 
 def on_sms(count):

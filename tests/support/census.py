@@ -285,7 +285,7 @@ def all_cases(sm, formats=ALL_FORMATS):
     target = target_of(sm, 1)
     wide, narrow = _gemms(target, formats)
     weights = list(dict.fromkeys([*formats, *TABLE_FORMATS]))
-    products = [(F16, 1), (BF16, 1), (F32, 1), (BF16, 8)]
+    products = [(F16, 1), (BF16, 1), (F32, 1), (F16, 8), (BF16, 8), (F32, 8)]
     quantized = [format for format in formats if format not in (*FLOAT_FORMATS, *TABLE_FORMATS)] or ["q4_0"]
     return {
         "GEMV, for each weight (format, type of x, tokens)": [

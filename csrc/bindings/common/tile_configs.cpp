@@ -35,7 +35,7 @@ py::tuple gemv_shape(Name format, Name type, int64_t tokens, int64_t rows, int64
   call.weight = describe_matrix(format, rows, columns);
   call.tokens = tokens;
   call.type = find_type(type);
-  if (cuda::has_persistent_gemv(call.weight.format, call.type, sm)) {
+  if (cuda::has_persistent_gemv(call.weight.format, call.type, tokens, sm)) {
     const cuda::GemvShape shape = cuda::persistent_gemv_shape(static_cast<int>(tokens), sm_count, max_smem_bytes,
                                                               [&](int of_block) { return ceil_div(rows, of_block); });
     return py::make_tuple(shape.rows, shape.warps * cuda::kLanes, cuda::kPersistentGemvRegisters, shape.smem_bytes);

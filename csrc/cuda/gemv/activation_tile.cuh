@@ -84,7 +84,8 @@ class ActivationTile {
                fmaf(below, dots.w, acc.w)};
       }
       // Otherwise ptxas dequantizes the larger tiles so far ahead that it spills.
-      if (kEncoding<Id>[Field::code].bits > 4 && sub_block == 3) ptx::scheduling_barrier();
+      constexpr int kAtOnce = kEncoding<Id>.is_grid() ? 2 : kEncoding<Id>[Field::code].bits > 4 ? 4 : kSubBlocksPerTile;
+      if ((sub_block + 1) % kAtOnce == 0 && sub_block + 1 < kSubBlocksPerTile) ptx::scheduling_barrier();
     });
     return acc;
   }

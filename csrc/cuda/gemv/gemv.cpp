@@ -40,8 +40,8 @@ Stream::Shape row_tile_shape(JoinedGemv& call, const JoinedVariant& variant, int
           .block_y = halves};
 }
 
-Stream::Shape persistent_shape(JoinedGemv& call, int64_t slots, const Gpu& gpu) {
-  const auto blocks_for = [&](int rows) { return slots * assign_blocks(call, rows); };
+Stream::Shape persistent_shape(JoinedGemv& call, const Gpu& gpu) {
+  const auto blocks_for = [&](int rows) { return assign_blocks(call, rows); };
   const auto [rows, warps, smem_bytes] =
       persistent_gemv_shape(static_cast<int>(call.tokens), gpu.sm_count(), gpu.max_smem_bytes(), blocks_for);
   call.inverse_tokens = ceil_div(1 << 16, call.tokens);
@@ -55,7 +55,7 @@ Stream::Shape persistent_shape(JoinedGemv& call, int64_t slots, const Gpu& gpu) 
 
 void gemv(const Linear& call, const Routing& routing, const Stream& stream) {
   const FormatId format = call.weight.format;
-  if (routing.expert_ids == nullptr && has_persistent_gemv(format, call.type, stream.sm())) {
+  if (routing.expert_ids == nullptr && has_persistent_gemv(format, call.type, call.tokens, stream.sm())) {
     JoinedGemv alone;
     alone.matrices[alone.count++] = {
         .weight = call.weight, .x = call.x, .bias = call.bias, .y = call.y, .bias_type = call.bias_type};
@@ -98,7 +98,7 @@ void joined_gemv(JoinedGemv call, int64_t slots, bool use_pdl, const Stream& str
                                  call.tail.out != nullptr};
   const int sm = stream.sm();
   Stream::Shape shape =
-      variant.is_persistent(sm) ? persistent_shape(call, slots, stream) : row_tile_shape(call, variant, slots, stream);
+      variant.is_persistent(sm) ? persistent_shape(call, stream) : row_tile_shape(call, variant, slots, stream);
   shape.use_pdl = use_pdl;
   stream.launch(instances::joined_gemv(variant, sm), shape, call);
 }

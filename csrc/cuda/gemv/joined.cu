@@ -1,5 +1,5 @@
-// This joined GEMV takes what the persistent one does not: f32 activations, plain floats, and GPUs before SM80. A block
-// has one row tile. joined.h has the contract.
+// This joined GEMV takes what the persistent one does not: one token, f32 activations, plain floats, and GPUs before
+// SM80. A block has one row tile. joined.h has the contract.
 #include "cuda/gemv/joined_epilogue.cuh"
 #include "cuda/gemv/main_loops.cuh"
 #include "cuda/ptx/cp_async.cuh"

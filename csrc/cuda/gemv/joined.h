@@ -87,8 +87,10 @@ struct JoinedVariant {
   bool has_tail;
 
   constexpr bool is_persistent(int sm) const {
-    return has_persistent_gemv(formats[0], type, sm) && has_persistent_gemv(formats[1], type, sm) &&
-           has_persistent_gemv(formats[2], type, sm);
+    for (int i = 0; i < kMaxJoined; ++i) {
+      if (!has_persistent_gemv(formats[i], type, has_tokens ? 2 : 1, sm)) return false;
+    }
+    return true;
   }
 
   constexpr int warps_per_sm() const {

@@ -62,8 +62,8 @@ inline constexpr int kGemvAddendBytes = 16;       // for each output
 // A warp's stage in smem has this many bytes for each token.
 inline constexpr int kGemvStagePitch = 2 * kPackedTileColumns + 2 * kVectorBytes;
 
-constexpr bool has_persistent_gemv(FormatId format, DType type, int sm) {
-  return sm >= 80 && type != DType::f32 && !is_dense(format);
+constexpr bool has_persistent_gemv(FormatId format, DType type, int64_t tokens, int sm) {
+  return tokens > 1 && sm >= 80 && type != DType::f32 && !is_dense(format);
 }
 
 // Returns the accumulators of one warp for one row tile, in fours.

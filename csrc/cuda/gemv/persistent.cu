@@ -1,4 +1,5 @@
-// This is the GEMV for packed weights and 16-bit activations, from SM80. joined.h has the contract.
+// This is the GEMV for packed weights and 2 to 8 tokens in 16 bits, from SM80. joined.h has the contract, but for
+// experts, which come one token at a time.
 //
 // A block fills an SM and has a few row tiles, so that every SM gets the same work however early its block starts. The
 // warps divide the block's packed tiles evenly, going down the columns so that they seldom load x:
@@ -76,13 +77,10 @@ __device__ inline void multiply(const JoinedGemv& call, const JoinedCoord& at, M
     return weights + uint64_t{cursor.row_tile * k_tiles + cursor.k_tile} * kTileBytes;
   };
   TileCursor cursor(k_tiles, rows.tiles);
-  // Memory would idle while the previous kernel ends. That may still be writing the ids of the experts.
-  if (call.expert_ids == nullptr) {
-    TileCursor ahead = cursor;
+  TileCursor ahead = cursor;  // Memory would idle while the previous kernel ends.
 #pragma unroll
-    for (int i = 0; i < kPrefetchedTiles && ahead.left != 0; ++i, ahead.advance(rows.tiles)) {
-      prefetch_packed_tile<kTileBytes>(address_of(ahead));
-    }
+  for (int i = 0; i < kPrefetchedTiles && ahead.left != 0; ++i, ahead.advance(rows.tiles)) {
+    prefetch_packed_tile<kTileBytes>(address_of(ahead));
   }
 
   const uint32_t lane = threadIdx.x % kLanes, warp = ptx::value_of_lane(thread_in_block(), 0) / kLanes;
@@ -97,11 +95,6 @@ __device__ inline void multiply(const JoinedGemv& call, const JoinedCoord& at, M
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   const auto* x = static_cast<const uint8_t*>(matrix.x);
-  if (call.expert_ids != nullptr) {
-    const uint32_t expert = min(static_cast<uint32_t>(call.expert_ids[at.slot]), call.experts - 1);
-    weights += uint64_t{expert * tiles_of(matrix.weight.rows, kTileRows)} * k_tiles * kTileBytes;
-    x += uint64_t{at.first_token} * columns * bytes_of(Type);
-  }
   if (cursor.left == 0) return meanwhile();
 
   const ptx::EvictFirst policy;  // The weights would push the step's small operands and its code out of L2.

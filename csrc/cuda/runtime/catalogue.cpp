@@ -42,10 +42,9 @@ void add_format(std::vector<CatalogueEntry>& all, int sm, FormatId format) {
     all.push_back({instances::dequantize(format), layout, ""});
     all.push_back({instances::gemv_multi_token(format), layout, ""});
     for (const auto& [type, name] : kTypes) {
-      const JoinedVariant alone = {{format, format, format}, type, false, false};
-      all.push_back({alone.is_persistent(sm) ? Instance(instances::joined_gemv(alone, sm))
-                                             : Instance(instances::gemv_single_token(format, type)),
-                     layout, name});
+      all.push_back({instances::gemv_single_token(format, type), layout, name});
+      const JoinedVariant alone = {{format, format, format}, type, /*has_tokens=*/true, /*has_tail=*/false};
+      if (alone.is_persistent(sm)) all.push_back({instances::joined_gemv(alone, sm), layout, name});
     }
   }
   for (const Family family : own_families(sm)) {

@@ -48,8 +48,9 @@ def gemv_instructions(gpu: Architecture, problem: MatmulProblem, unit: str) -> f
     """Estimates the thread instructions per weight."""
     if format_info(problem.format).block_size == 1:
         return 1 + 1.5 * problem.tokens
-    if gpu.sm >= 80 and problem.dtype != torch.float32:  # The persistent GEMV's tokens share each MMA.
-        return _native.dequant_instructions(problem.format) + 0.8
+    # The persistent GEMV's tokens share each MMA.
+    if gpu.sm >= 80 and problem.dtype != torch.float32 and problem.tokens > 1:
+        return _native.dequant_instructions(problem.format) + 1.3
     for_a_token = (4.5 if unit == "simt" else 0.8) + (0.4 if problem.dtype == torch.float32 else 0)
     return _native.dequant_instructions(problem.format) + for_a_token * problem.tokens
 

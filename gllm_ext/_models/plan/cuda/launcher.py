@@ -27,6 +27,9 @@ from gllm_ext._models.plan.cuda.fusion import AddNorm, Attention, Branch, Fused,
 from gllm_ext._models.plan.cuda.program import EXACT, MAX_JOINED, Program, are_heads_like_experts
 from gllm_ext._models.plan.workspace import Workspace
 
+# In f32 the GEMV's work grows with each token. On an H100, the GEMMs overtook that loop at 4 tokens.
+_MAX_F32_GEMV_TOKENS = 3
+
 
 class Launcher:
     def __init__(self, program: Program, tensors: Sequence[Tensor], workspace: Workspace, batch: Batch) -> None:
@@ -60,6 +63,8 @@ class Launcher:
             return False
         if tokens == 1 or not program.packed:
             return True
+        if self._sm >= 80 and program.dtype == torch.float16:  # The planner does not know that its GEMVs take f32.
+            return tokens <= _MAX_F32_GEMV_TOKENS
         _, layout, rows, columns = program.packed[0].weight
         target = target_of(self._sm, self._sm_count)
         return plan_for(target, str(layout), tokens, rows, columns, program.dtype).kernel == "gemv"
