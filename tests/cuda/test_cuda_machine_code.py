@@ -192,7 +192,9 @@ def test_the_planner_knows_the_registers_and_occupancy(sm, layout):
             for registers in (tile_config.registers, used.registers)
         ]
         # A kernel that stays well under its budget of registers may have room for more blocks than were counted on.
-        assert blocks == [tile_config.blocks_per_sm] * 2 if gemm.family.is_persistent else 1 <= blocks[0] <= blocks[1], gemm
+        assert (
+            blocks == [tile_config.blocks_per_sm] * 2 if gemm.family.is_persistent else 1 <= blocks[0] <= blocks[1]
+        ), gemm
     for entry in kernels(sm, layout, "gemv_single_token_kernel"):
         product = MatmulProblem(layout, 1, 4096, 4096, {"f16": F16, "bf16": BF16, "f32": F32}[entry.input])
         assert resources(sm, entry.kernel).registers <= gemv_plan(target_of(sm), product).registers
