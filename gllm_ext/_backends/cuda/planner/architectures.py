@@ -10,7 +10,7 @@ from gllm_ext._backends.cuda.planner.tuning import H100, Tuning
 from gllm_ext._kernels.program import SPECIFIC_SMS
 
 KIB = 1024
-# These are by the number of SMs. The other 8 of an H100 SXM take only clusters of one or two.
+# These are by the number of SMs. Cards differ, but on an H100 SXM clusters of 8 are reported to reach 120 of them.
 _GPCS = {132: (18, 18, 16, 16, 16, 16, 16, 8)}
 
 
