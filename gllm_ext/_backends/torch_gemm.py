@@ -9,6 +9,7 @@ from gllm_ext._core.options import ACTIVATION_FUNCTIONS, check_activation, check
 
 CHUNK_BYTES = 32 << 20
 _CHUNK_ROW_MULTIPLE = 128  # A chunk has whole tiles, both ours and cuBLAS's.
+_MAX_SPLIT_K_OUTPUTS = 1 << 22  # More outputs give every SM of an H100 a whole tile of 128 by 256.
 
 Chunks = Iterable[tuple[int, Tensor]]
 """Each item is a chunk's first row and its weights, which the next chunk overwrites."""
@@ -34,6 +35,8 @@ def linear(x: Tensor, chunks: Chunks, bias: Tensor | None, activation: str | Non
             raise ValueError(f"tensors must be on one device, but bias is on {bias.device}, not on {x.device}")
     # A sum beyond f16's range can come back into it through the bias or the activation.
     needs_f32 = x.dtype == torch.float16 and (activation is not None or (bias is not None and bias.dtype != x.dtype))
+    # By default torch lets cuBLAS round the parts of a split K to the result's type, and bf16 is too short for that.
+    needs_f32 = needs_f32 or (x.dtype == torch.bfloat16 and out.numel() <= _MAX_SPLIT_K_OUTPUTS)
     is_direct = not needs_f32 and out.dtype == x.dtype
     bias = None if bias is None else bias.to(torch.float32 if needs_f32 else x.dtype)
 

@@ -58,18 +58,6 @@ def cpu_isa(name: str) -> Iterator[None]:
             os.environ["GLLM_CPU_ISA"] = before
 
 
-@contextmanager
-def _f32_sums_in_cublas() -> Iterator[None]:
-    """By default torch lets cuBLAS add the parts of a split K in 16 bits, which no tolerance of ours allows for."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
-    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
-    try:
-        yield
-    finally:
-        matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction = before
-
-
 @dataclass(frozen=True)
 class _Case:
     name: str
@@ -91,7 +79,6 @@ class FormatCheck:
     def __len__(self) -> int:
         return len(self._cases)
 
-    @_f32_sums_in_cublas()
     def failures(self, device: torch.device | str) -> list[str]:
         weight = self._weight_on(device)
         return [

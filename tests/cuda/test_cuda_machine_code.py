@@ -264,4 +264,8 @@ def test_each_check_finds_a_fault_that_is_planted_in_real_code():
     unawaited = planted(gemm, lambda one: "DEPBAR" in one.opcode, lambda _: Instruction("NOP"))
     assert hazards.writes_to_registers_in_flight(unawaited)
     too_early = planted(gemm, lambda one: one.name == "ACQBULK", lambda _: Instruction("NOP"))
-    assert {one.name for one in hazards.accesses_before_the_previous_kernel_ends(too_early)} >= {"UTMALDG", "STG"}
+    assert {one.name for one in hazards.accesses_before_the_previous_kernel_ends(too_early)} >= {
+        "UTMALDG",
+        "STG",
+        "PREEXIT",
+    }

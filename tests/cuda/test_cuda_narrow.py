@@ -225,12 +225,10 @@ def test_the_self_check_passes_on_the_fp8_units(card, format):
         assert self_check.failures(card.device) == []
 
 
-def test_the_self_check_keeps_cublas_from_adding_in_16_bits(card, monkeypatch):
-    """Where torch allows that, as it does by default, an H100's cuBLAS rounds each part of a split K to bf16."""
+def test_cublas_does_not_add_in_bf16(card, monkeypatch):
+    """By default it may round each part of a split K to the type of the result. The emulated card mimics that."""
 
-    def in_parts(bias, x, weights, *, out, addmm=torch.addmm):
-        if x.dtype != torch.bfloat16 or not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
-            return addmm(bias, x, weights, out=out)
+    def in_parts(bias, x, weights, *, out):
         return out.copy_(sum(map(torch.matmul, x.split(64, 1), weights.split(64)), bias))
 
     self_check = SparseFormatCheck("f32_2of4")
@@ -238,7 +236,6 @@ def test_the_self_check_keeps_cublas_from_adding_in_16_bits(card, monkeypatch):
         monkeypatch.setattr(torch, "addmm", in_parts)
     with card.active():
         assert self_check.failures(card.device) == []
-    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 
 
 def launched_by_linear(card, weight, tokens, precision, dtype=torch.float16):

@@ -45,11 +45,14 @@ def writes_to_registers_in_flight(instructions):
 
 
 def accesses_before_the_previous_kernel_ends(instructions):
-    """Accesses to global memory that some path reaches without passing griddepcontrol.wait. Prefetches are harmless."""
+    """Accesses to global memory that some path reaches without passing griddepcontrol.wait. Prefetches are harmless.
+
+    Letting the next kernel start counts too, since that may load what the kernels before this one wrote.
+    """
     faults = set()
 
     def step(instruction, has_waited):
-        if instruction.name in _GLOBAL_ACCESSES and not has_waited:
+        if instruction.name in {*_GLOBAL_ACCESSES, "PREEXIT"} and not has_waited:
             faults.add(instruction)
         return has_waited or (instruction.name == "ACQBULK" and not instruction.is_predicated)
 

@@ -174,8 +174,6 @@ __global__ void __launch_bounds__(kThreads, Type != kQ8_0 && (Dim == 64 || Dim =
     float* state = splits == 1 ? nullptr : states_of(row) + split * kStatePitch;
     merge<kStatePitch, kWarps>(smem.states[row][0], kWarps, call, state, head_of(row), start_of(call.out, row));
   }
-  if (splits == 1) {
-  }
   if (splits == 1 || !is_last_block(workspace.counters + item, splits)) return;
 #pragma unroll 1
   for (int row = warp; row < rows; row += kWarps) {

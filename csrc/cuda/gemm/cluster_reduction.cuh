@@ -16,7 +16,14 @@ template <TileConfig Config>
 struct alignas(16) ClusterReduction {
   float sums[Config.tokens][Config.epilogue_pitch()];
 
-  // All consumer warps of the cluster call this once, and its other warps must exit. It first waits for the block's
+  // The cluster's barrier counts every thread, so the warps that are no consumers call this.
+  __device__ static void stand_by() {
+    __syncwarp();
+    sync::cluster_sync();
+    sync::cluster_sync();
+  }
+
+  // All consumer warps of the cluster call this once. It first waits for the block's
   // consumers, so it may lie over the stages of their pipeline.
   __device__ void store(const GemmParams& params, const WorkTile& work, uint32_t warp,
                         const float4 (&acc)[Config.tokens / 8]) {

@@ -157,6 +157,7 @@ __global__ void __launch_bounds__((kTileConfig<Family::sm90, Id, In, IsSparse, T
     ptx::shrink_to_registers<kProducerRegisters<Config>>();
     if (warp == kWeightWarp && sync::elect_one()) storage.pipeline.produce_weights(params, maps.dense_weight);
     if (warp == kActivationWarp && sync::elect_one()) storage.pipeline.produce_activations(params, maps.x);
+    if (params.cluster_splits > 1) ClusterReduction<Config>::stand_by();
   } else {
     ptx::grow_to_registers<kConsumerRegisters<Config>>();
     consume(params, maps.y, storage, warp);

@@ -14,7 +14,8 @@ __device__ inline void pdl_wait() {
 #endif
 }
 
-// Loads something that was written before the previous kernel began, and so needs no wait.
+// Loads something that was written before the previous kernel began. That needs no wait, because every kernel waits
+// before it launches its dependents.
 template <class T>
 __device__ inline T load_early(const T* from) {
   struct {
