@@ -13,6 +13,7 @@ from gllm_ext import QuantizedTensor, ops
 from gllm_ext._backends import Weight, backend_for, storage_of
 from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._backends.cuda.planner import target_of
+from gllm_ext._backends.cuda.routing import SortedChoices
 from gllm_ext._formats.info import GROUPED_FORMATS, LAYOUTS, format_info
 from gllm_ext._formats.layouts import value_layout
 from support import recurrent, step_operators
@@ -221,11 +222,12 @@ def _quantizers(formats):
     return [quantizing(name) for name in (*blocks, *GROUPED_FORMATS, "mxfp8")]
 
 
-def attention(kernel, dtype, group, queries, keys, head_dim=128, has_mask=False):
+def attention(kernel, dtype, group, queries, keys, head_dim=128, has_mask=False, value_dim=None):
     """There is one KV head. Decode is counted for each element of the KV cache, and the others for each score."""
 
     def run():
         q, k, v = (torch.randn(1, *shape, head_dim).to(dtype) for shape in ((group, queries), (1, keys), (1, keys)))
+        v = v[..., :value_dim].contiguous()
         ops.attention(q, k, v, mask=torch.ones(1, keys, dtype=torch.bool) if has_mask else None)
         return k
 
@@ -240,15 +242,25 @@ def _attention(sm):
     for dtype in TYPE_NAMES:  # A mask keeps these on the FMA units.
         yield from (attention("decode", dtype, group, 1, 2048, has_mask=dtype != F32) for group in (1, 4, 8))
     yield attention("decode", F16, 4, 1, 2048, head_dim=126)
+    # No tensor cores take values this wide.
+    yield from (attention("decode", dtype, 4, 1, 256, 576) for dtype in TYPE_NAMES)
+    yield attention("decode", F16, 4, 1, 256, 574)
     split, outputs, parts = attention("decode", F16, 4, 1, 2048), 4 * 128, 4
     yield Case("merge_states", "4 parts", partial(_without_result, split.run), outputs, outputs * (4 * parts + 2))
     for dtype in [F16] * (sm >= 75) + [BF16] * (sm >= 80):
         yield from (attention("decode", dtype, 8, 1, 2048, dim) for dim in (64, 128, 256))
-        for dim in (64, 96, 128, 256):
-            yield attention("prefill", dtype, 1, 64 if dim > 128 else 128, 1024, dim, has_mask=sm == 90)
+        for dim, value_dim in ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)):
+            yield attention("prefill", dtype, 1, 64 if dim > 192 else 128, 1024, dim, sm == 90, value_dim)
             if sm == 90:
-                yield attention("wgmma_prefill", dtype, 1, 128, 1024, dim)
-        yield attention("large_head", dtype, 8, 8, 1024, 512)
+                yield attention("wgmma_prefill", dtype, 1, 128, 1024, dim, value_dim=value_dim)
+        yield from (attention("large_head", dtype, 8, 8, 1024, dim, value_dim=512) for dim in (512, 576))
+
+
+def sorting(choices=512, experts=8):
+    def run():
+        SortedChoices(cuda.native(), torch.randint(experts, (choices,)), experts, 2, 16, False)
+
+    return Case("sort_choices", f"{experts} experts", run, choices, 4 * 8 * choices)
 
 
 def row_operator(name):
@@ -303,6 +315,7 @@ def all_cases(sm, formats=ALL_FORMATS):
             Case(name, "1 token", partial(step_operators.launch, name), *sizes)
             for name, sizes in step_operators.SIZES.items()
         ],
+        "Sorting, for each choice of an expert": [sorting()],
         "Expanding, for each weight": [expansion(format) for format in (*weights, "f16:2of4")],
         "Repacking, for each weight": [repacking(format, way) for format in quantized for way in (True, False)],
         "Quantizing, for each weight": _quantizers(formats),
