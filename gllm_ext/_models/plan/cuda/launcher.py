@@ -27,7 +27,8 @@ from gllm_ext._models.plan.cuda.fusion import AddNorm, Attention, Branch, Fused,
 from gllm_ext._models.plan.cuda.program import EXACT, MAX_JOINED, Program, are_heads_like_experts
 from gllm_ext._models.plan.workspace import Workspace
 
-# In f32 the GEMV's work grows with each token. On an H100, the GEMMs overtook that loop at 4 tokens.
+# In f32 the GEMV's work grows with each token. An H100 took longer over 4 tokens in that loop, timed in bf16, than
+# over 32 in the GEMMs.
 _MAX_F32_GEMV_TOKENS = 3
 
 
