@@ -7,7 +7,7 @@ project(gllm_ext LANGUAGES CXX)
 
 option(GLLM_MODULE "Build the Python module, not only the kernels" ON)
 option(GLLM_WERROR "Treat warnings as errors" OFF)
-set(GLLM_ONLY_ISA "" CACHE STRING "Leave out all instruction sets but this one and the reference")
+set(GLLM_ONLY_ISA "" CACHE STRING "Leave out all instruction sets but this one, its relatives and the reference")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -76,55 +76,13 @@ target_link_libraries(gllm_portable PUBLIC gllm_headers OpenMP::OpenMP_CXX)
 
 add_library(gllm_portable_quantizers OBJECT csrc/cpu/quantize/instantiate.cpp)
 target_link_libraries(gllm_portable_quantizers PRIVATE gllm_headers)
-target_compile_definitions(gllm_portable_quantizers PRIVATE GLLM_ISA_HEADER="cpu/isa/portable.h")
+target_compile_definitions(gllm_portable_quantizers PRIVATE GLLM_ISA=portable GLLM_ISA_HEADER="cpu/isa/portable.h")
 target_sources(gllm_portable PRIVATE $<TARGET_OBJECTS:gllm_portable_quantizers>)
 
 add_library(gllm_cpu STATIC csrc/cpu/isa/dispatch.cpp)
 target_link_libraries(gllm_cpu PUBLIC gllm_portable)
 
-# The matmuls take longest to compile, so they are cut into shards by format. kShards in cpu/isa/isa.h must match.
-set(GLLM_SHARDS 0 1 2 3 CACHE INTERNAL "")
-foreach(shard ${GLLM_SHARDS})
-  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/matmul_shard_${shard}.cpp CONTENT
-    "#define GLLM_SHARD ${shard}\n#include \"cpu/matmul/instantiate.h\"\n")
-endforeach()
-
-# Compiles the kernels over csrc/cpu/isa/<header>.h. Further arguments are compiler flags.
-function(gllm_add_kernels target header)
-  add_library(${target} OBJECT
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/attention/instantiate.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/ops/instantiate.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/isa/instantiate.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/quantize/instantiate.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/recurrent/instantiate.cpp
-    ${gllm_ext_SOURCE_DIR}/csrc/cpu/sparse/instantiate.cpp)
-  foreach(shard ${GLLM_SHARDS})
-    target_sources(${target} PRIVATE ${gllm_ext_BINARY_DIR}/generated/matmul_shard_${shard}.cpp)
-  endforeach()
-  target_link_libraries(${target} PRIVATE gllm_headers)
-  target_compile_definitions(${target} PRIVATE GLLM_ISA_HEADER="cpu/isa/${header}.h")
-  target_compile_options(${target} PRIVATE ${ARGN})
-endfunction()
-
-function(gllm_add_isa name)
-  if(GLLM_ONLY_ISA AND NOT GLLM_ONLY_ISA STREQUAL name)
-    string(TOUPPER ${name} capitals)
-    target_compile_definitions(gllm_cpu PRIVATE GLLM_WITHOUT_${capitals})
-    return()
-  endif()
-  gllm_add_kernels(gllm_${name} ${name} ${ARGN})
-  target_sources(gllm_cpu PRIVATE $<TARGET_OBJECTS:gllm_${name}>)
-endfunction()
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  gllm_add_isa(avx2 -mavx2 -mfma -mf16c -mtune=znver2)
-  gllm_add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
-elseif(APPLE)
-  gllm_add_isa(neon -mcpu=apple-m1)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  # GCC's first scheduling pass hoists a whole step's loads, which then spill.
-  gllm_add_isa(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-endif()
+include(csrc/build/isas.cmake)
 
 # Most of a binding's compile time goes to pybind11's headers, so each target gets a unity build. The `_apart` target is
 # never built: it only gives clang-tidy a compile command for each source.

@@ -1,6 +1,7 @@
 """Writes GGUF files in Q4_K_M that have the shapes of real models, and random weights."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,23 +36,25 @@ def _blocks(format: str, *shape: int) -> np.ndarray:
     return np.resize(some, (*shape[:-1], some.shape[1]))
 
 
-def _layer(shape: Shape, index: int) -> dict[str, tuple[str | int, ...]]:
+def _layer(shape: Shape, index: int, mlp_formats: Sequence[str] | None) -> dict[str, tuple[str | int, ...]]:
     """Returns each matrix's format and shape."""
     hidden, inner, queries, keys = shape.hidden, shape.inner, HEAD_DIM * shape.heads, HEAD_DIM * shape.key_heads
     wider = "q6_k" if index % 2 else "q4_k"  # Q4_K_M gives half of these two matrices more bits.
+    up, down = mlp_formats or ("q4_k", wider)
     suffix, stack = ("_exps", [shape.experts]) if shape.experts else ("", [])
     return {
         "attn_q": ("q4_k", queries, hidden),
         "attn_k": ("q4_k", keys, hidden),
         "attn_v": (wider, keys, hidden),
         "attn_output": ("q4_k", hidden, queries),
-        f"ffn_gate{suffix}": ("q4_k", *stack, inner, hidden),
-        f"ffn_up{suffix}": ("q4_k", *stack, inner, hidden),
-        f"ffn_down{suffix}": (wider, *stack, hidden, inner),
+        f"ffn_gate{suffix}": (up, *stack, inner, hidden),
+        f"ffn_up{suffix}": (up, *stack, inner, hidden),
+        f"ffn_down{suffix}": (down, *stack, hidden, inner),
     }
 
 
-def write_model(path: Path, shape: Shape) -> None:
+def write_model(path: Path, shape: Shape, mlp_formats: Sequence[str] | None = None) -> None:
+    """`mlp_formats` are that of the gate and up projections, and that of the down projection."""
     writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
     writer.add_block_count(shape.layers)
     writer.add_context_length(8192)
@@ -72,7 +75,7 @@ def write_model(path: Path, shape: Shape) -> None:
     size = shape.vocabulary, shape.hidden
     matrices, norms = {"token_embd": ("q4_k", *size), "output": ("q6_k", *size)}, {"output": shape.hidden}
     for layer in range(shape.layers):
-        matrices |= {f"blk.{layer}.{name}": matrix for name, matrix in _layer(shape, layer).items()}
+        matrices |= {f"blk.{layer}.{name}": matrix for name, matrix in _layer(shape, layer, mlp_formats).items()}
         norms |= dict.fromkeys((f"blk.{layer}.attn", f"blk.{layer}.ffn"), shape.hidden)
         if shape.experts:
             norms |= dict.fromkeys((f"blk.{layer}.attn_q", f"blk.{layer}.attn_k"), HEAD_DIM)

@@ -1,26 +1,40 @@
-import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import gllm_ext
+from gllm_ext import _native
 
 
 def test_the_variable_forces_an_isa(isa):
     assert gllm_ext.device_info().capability == isa
 
 
+# These are Linux's names for what each ISA needs, with the fastest ISA first.
+AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+NEEDS = {
+    "amx": {*AVX512, "amx_tile", "amx_int8", "amx_bf16"},
+    "avx512": AVX512,
+    "avx_vnni": {"avx2", "fma", "avx_vnni"},
+    "avx2": {"avx2", "fma"},
+    "i8mm": {"asimddp", "i8mm"},
+    "neon": {"asimddp"},
+    "reference": set(),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of the processor's features")
 def test_the_fastest_isa_is_chosen(monkeypatch):
     monkeypatch.delenv("GLLM_CPU_ISA", raising=False)
-    chosen = gllm_ext.device_info().capability
-    if platform.machine() == "x86_64":
-        level = torch.backends.cpu.get_cpu_capability()
-        has_vnni = level == "AVX512" and torch.cpu._is_vnni_supported()
-        assert chosen == ("avx512" if has_vnni else "avx2" if level.startswith("AVX") else "reference")
-    else:
-        assert chosen in ("neon", "reference")
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    if "amx_tile" in features and not torch.cpu._init_amx():  # A sandbox may refuse the tiles.
+        features.remove("amx_tile")
+    expected = [isa for isa, needs in NEEDS.items() if needs <= features]
+    assert [isa for isa, is_supported in _native.isas().items() if is_supported] == expected
+    assert gllm_ext.device_info().capability == expected[0]
 
 
 def test_an_isa_that_cannot_run_is_an_error(monkeypatch):

@@ -19,3 +19,20 @@ foreach(check check_attention check_kernels check_recurrent check_rows)
   target_compile_definitions(${check}_simulated PRIVATE GLLM_SIMULATED_AVX512)
   target_link_libraries(${check}_simulated PRIVATE simulated_avx512 gllm_portable)
 endforeach()
+
+# Extensions change only the matmuls.
+foreach(extension "vbmi;avx512_vbmi" "bf16;bf16_dot" "amx;amx")
+  list(POP_FRONT extension name source)
+  gllm_add_extension_kernels(simulated_${name} simulated_${name} ${source} avx512 -O1 -Wno-psabi)
+  target_include_directories(simulated_${name} BEFORE PRIVATE simulated)
+  target_link_libraries(check_kernels_simulated PRIVATE simulated_${name})
+endforeach()
+target_compile_definitions(check_kernels_simulated PRIVATE GLLM_SIMULATED_EXTENSIONS)
+
+if(TARGET gllm_avx2)
+  gllm_add_extension_kernels(simulated_avx_vnni simulated_avx_vnni avx_vnni avx2 -O1 -mavx2 -mfma -mf16c
+    -include ${PROJECT_SOURCE_DIR}/simulated_avx_vnni.h)
+  add_executable(check_kernels_avx_vnni check_kernels.cpp)
+  target_compile_definitions(check_kernels_avx_vnni PRIVATE GLLM_SIMULATED_EXTENSIONS)
+  target_link_libraries(check_kernels_avx_vnni PRIVATE simulated_avx_vnni gllm_avx2 gllm_portable)
+endif()

@@ -90,10 +90,22 @@ bool matches(const cpu::Isa& isa, const Weight& weight, int64_t tokens, Precisio
   std::vector<uint8_t> expected(actual.size());
   Linear call{x.data(), weight.matrix, bias.data(), actual.data(), tokens, type, type, activation, precision};
   const uint8_t* metadata = weight.metadata.empty() ? nullptr : weight.metadata.data();
-  if (metadata != nullptr) {
-    cpu::sparse_linear(isa, call, metadata, kThreads);
-  } else {
-    cpu::linear(isa, call, kThreads);
+  const auto multiply = [&](const Linear& what) {
+    metadata != nullptr ? cpu::sparse_linear(isa, what, metadata, kThreads) : cpu::linear(isa, what, kThreads);
+  };
+  multiply(call);
+
+  // One token takes other kernels than many, but must get the same bits.
+  std::vector<uint8_t> alone(rows * size_of(type));
+  Linear last = call;
+  last.x = &x[(tokens - 1) * columns * size_of(type)];
+  last.y = alone.data();
+  last.tokens = 1;
+  multiply(last);
+  if (!std::equal(alone.rbegin(), alone.rend(), actual.rbegin())) {
+    std::printf("%s %s, %d tokens, precision %d: the last token differs alone\n", isa.name, kFormats[format].name,
+                static_cast<int>(tokens), static_cast<int>(precision));
+    return false;
   }
   call.y = expected.data();
   cpu::reference::linear(call, kThreads, metadata);
@@ -150,10 +162,22 @@ bool transposed_matches(const cpu::Isa& isa, const Weight& weight, int64_t token
 int count_mismatches(const cpu::Isa& isa) {
   int cases = 0;
   int mismatches = 0;
+  // These weights have several kc blocks, and these counts of tokens end in each size of AMX's tiles.
+  for (const FormatId id : {cpu::id_of("q3_k"), cpu::id_of("q6_k"), cpu::id_of("bf16")}) {
+    const Weight weight = random_weight(id, 19, round_up(5003, kFormats[id].block));
+    const bool is_bf16 = id == cpu::id_of("bf16");
+    for (const int tokens : {2, 7, 18, 35, 37, 45}) {
+      mismatches += !matches(isa, weight, tokens, is_bf16 ? Precision::exact : Precision::int8,
+                             is_bf16 ? DType::bf16 : DType::f32, Activation::none);
+      ++cases;
+    }
+  }
   for (FormatId id = 0; id < kFormatCount; ++id) {
     // The weight has three row tiles, of which the last is ragged, and more than one chunk of columns.
     const Weight weight = random_weight(id, 35, round_up(290, kFormats[id].block));
     for (const Precision precision : {Precision::exact, Precision::int8}) {
+      // An extension has no kernels of its own for the other formats at `exact`.
+      if (isa.extended != nullptr && precision == Precision::exact && id != cpu::id_of("bf16")) continue;
       for (const int tokens : {1, 2, 3, 5, 9, 13, 14, 15, 16, 17}) {
         const auto activation = static_cast<Activation>(cases++ % 7 % 5);
         mismatches += !matches(isa, weight, tokens, precision, DType::f32, activation);

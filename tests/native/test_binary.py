@@ -20,14 +20,22 @@ HERE = Path(__file__).parent
 def test_each_isas_instructions_stay_in_its_own_functions():
     """A shared inline function compiled with an ISA's flags could be linked into code that must run without it."""
     if platform.machine() == "x86_64":
-        allowed = {r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)": ["avx512"], r"\tv[a-z0-9]+ .*%[xy]mm": ["avx2", "avx512"]}
+        avx512 = ["avx512", "avx512_vbmi", "avx512_bf16", "amx"]
+        allowed = {
+            r"\tv[a-z0-9]+ .*%[xy]mm": ["avx2", "avx_vnni", *avx512],
+            r"\t\{vex\} vpdpbusd ": ["avx_vnni"],
+            r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)": avx512,
+            r"\tvperm(i2|t2)?b ": ["avx512_vbmi"],
+            r"\tvdpbf16ps ": ["avx512_bf16"],
+            r"%tmm|tilecfg ": ["amx"],
+        }
     else:
-        allowed = {r"\tsdot\t": ["neon"]}
+        allowed = {r"\tsdot\t": ["neon"], r"\tsmmla\t": ["i8mm"], r"\tbfdot\t": ["neon_bf16"]}
     command = ["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", _native.__file__]
     functions = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split("\n\n")
     for pattern, isas in allowed.items():
         users = [function.partition("\n")[0] for function in functions if re.search(pattern, function)]
-        assert len(users) > 100
+        assert users
         assert [name for name in users if not any(f"gllm::cpu::{isa}::" in name for isa in isas)] == []
 
 

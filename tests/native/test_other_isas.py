@@ -16,9 +16,11 @@ from gllm_ext._formats.layouts import SPARSE_LAYOUTS
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
-# The architecture that is not this one, its ISA under qemu, and a processor model without that ISA.
-OTHER, OTHER_ISA, OLD_MODEL = (
-    ("aarch64", "neon", "cortex-a53") if platform.machine() == "x86_64" else ("x86_64", "avx2", "Nehalem")
+# The architecture that is not this one, its ISA under qemu, a processor model with only that ISA, and one without it.
+OTHER, OTHER_ISA, PLAIN_MODEL, OLD_MODEL = (
+    ("aarch64", "neon", "neoverse-n1", "cortex-a53")
+    if platform.machine() == "x86_64"
+    else ("x86_64", "avx2", "Haswell", "Nehalem")
 )
 
 
@@ -27,8 +29,10 @@ class Check(NamedTuple):
     cases: int
 
 
+MATMULS = Check("check_kernels", 18 + 26 * len(LAYOUTS) + 10 * len(SPARSE_LAYOUTS))
+EXTENDED_CASES = MATMULS.cases - 12 * (len(LAYOUTS) - 1)
 CHECKS = [
-    Check("check_kernels", 26 * len(LAYOUTS) + 10 * len(SPARSE_LAYOUTS)),
+    MATMULS,
     Check("check_attention", 43),
     Check("check_recurrent", 72),
     Check("check_rows", 645),
@@ -58,33 +62,45 @@ def build(name, target, *options):
     return tree / target
 
 
-def assert_all_matched(output, isa, cases):
-    assert output == f"{isa}: {cases} cases, 0 mismatches\n"
+def matched(isa, cases):
+    return f"{isa}: {cases} cases, 0 mismatches\n"
 
 
-@pytest.fixture(scope="module", params=CHECKS, ids=[check.program for check in CHECKS])
-def check(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def under_qemu(check):
+def under_qemu(program, model):
     qemu, compiler = tool(f"qemu-{OTHER}"), tool(f"{OTHER}-linux-gnu-g++")
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={OTHER}", f"-DCMAKE_CXX_COMPILER={compiler}"]
-    program = build(f"tests-{OTHER}", check.program, *cross)
-    return lambda model: run(qemu, "-L", f"/usr/{OTHER}-linux-gnu", "-cpu", model, program)
+    return run(qemu, "-L", f"/usr/{OTHER}-linux-gnu", "-cpu", model, build(f"tests-{OTHER}", program, *cross))
 
 
-def test_the_other_architecture_under_qemu(under_qemu, check):
-    assert_all_matched(under_qemu("max"), OTHER_ISA, check.cases)
+each_check = pytest.mark.parametrize("check", CHECKS, ids=[check.program for check in CHECKS])
 
 
-def test_an_older_processor_is_offered_no_tuned_kernels(under_qemu):
-    assert under_qemu(OLD_MODEL) == ""
+@each_check
+def test_the_other_architecture_under_qemu(check):
+    if check is MATMULS and OTHER == "aarch64":
+        expected = matched("i8mm", EXTENDED_CASES) + matched("neon", check.cases)
+        assert under_qemu(check.program, "max") == expected
+    else:
+        assert under_qemu(check.program, PLAIN_MODEL) == matched(OTHER_ISA, check.cases)
 
 
-def test_avx512_over_simulated_intrinsics(check):
-    """qemu has no AVX-512."""
+def test_an_older_processor_is_offered_no_tuned_kernels():
+    assert under_qemu(MATMULS.program, OLD_MODEL) == ""
+
+
+@each_check
+def test_avx512_and_amx_over_simulated_intrinsics(check):
+    """qemu has neither."""
     if not Path("/usr/include/simde/x86/avx512.h").exists():
         pytest.skip("SIMDe is not installed; docs/contributing.md lists what these tests need")
-    assert_all_matched(run(build("tests-simulated", f"{check.program}_simulated")), "avx512", check.cases)
+    expected = matched("avx512", check.cases)
+    if check is MATMULS:
+        expected += matched("vbmi and bf16", EXTENDED_CASES) + matched("amx", EXTENDED_CASES)
+    assert run(build("tests-simulated", f"{check.program}_simulated")) == expected
+
+
+def test_avx_vnni_over_a_simulated_intrinsic():
+    """qemu lacks it too."""
+    program = "check_kernels_avx_vnni"
+    output = under_qemu(program, "max") if OTHER == "x86_64" else run(build("tests-simulated", program))
+    assert output == matched("avx_vnni", EXTENDED_CASES)

@@ -13,7 +13,7 @@ namespace gllm::cpu::GLLM_ISA {
 
 class PrefillKernel {
   static constexpr int kTileKeys = kPageTokens;
-  static constexpr int kBroadcasts = 4;
+  static constexpr int kBroadcasts = kLanes == 16 ? 8 : 4;
   static constexpr int kVectors = kRegisters == 16 || kLanes == 16 ? 3 : 6;  // This makes 12 or 24 accumulators.
   static constexpr int kPanelRows = kVectors * kLanes;
   static constexpr int kPanels = kLanes == 16 ? 4 : 6;

@@ -3,11 +3,10 @@
 
 #include <immintrin.h>
 
-#define GLLM_ISA avx2
 #define GLLM_VECTOR_BYTES 32
 #include "cpu/isa/vector.h"
 
-namespace gllm::cpu::avx2 {
+namespace gllm::cpu::GLLM_ISA {
 
 inline constexpr int kRegisters = 16;
 inline constexpr int kPanelRowTiles = 1;
@@ -27,7 +26,7 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Ints round_to_int(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
-inline HalfWords extend_i8(const void* at) { return as<HalfWords>(_mm_cvtepi8_epi16(_mm_loadu_si64(at))); }
+inline Shorts extend_i8(const void* at) { return as<Shorts>(_mm256_cvtepi8_epi16(load<__m128i>(at))); }
 inline Words widen_u16(const void* at) { return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(at))); }
 inline void store_u16(void* at, Words x) {
   store(at, _mm_packus_epi32(_mm256_castsi256_si128(as<__m256i>(x)), _mm256_extracti128_si256(as<__m256i>(x), 1)));
@@ -56,6 +55,9 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(_mm256_shuffle_epi8(as<__m256i>(from), as<__m256i>(picks)));
 }
 
+// Each byte picks one of 16 bytes by its low four bits.
+inline Words lut16(const int8_t* table, Words index) { return shuffle(repeat(table), index & 0x0f0f0f0f); }
+
 // Each lane picks one of 16 floats by the low four bits of its index.
 inline Floats lut16(const float* table, Words index) {
   const auto half = [&](int first) {
@@ -76,17 +78,47 @@ inline void gather_u16(const uint16_t* table, Shorts (*pairs)[2], int count) {
 }
 
 // Dot accumulates, in each lane, the dot product of four weight bytes with one quad of a token's int8 activations.
-template <bool Unsigned>
+template <DotKind Kind>
 struct Dot;
+
+#ifdef GLLM_AVX_VNNI
+
+// vpdpbusd takes any unsigned byte.
+constexpr int narrow_limit(int /*group*/) { return 128; }
+inline constexpr int kWideLimit = 0;
+
+template <>
+struct Dot<DotKind::narrow> {
+  static constexpr int kMr = 6;
+  static constexpr bool kHasFreeMultiply = false;
+  __m256i sum;
+
+  static int32_t compensation(int low_half, int high_half) { return low_half + high_half; }
+  void start(int32_t compensation) { sum = _mm256_set1_epi32(compensation); }
+  void add(Words weights, const int8_t* values, int quad) {
+    const Words x = splat(load<uint32_t>(values + 4 * quad));
+#ifdef __AVXVNNI__
+    // GCC surrounds the intrinsic with copies of the accumulator.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(x));
+#else
+    sum = _mm256_dpbusd_avx_epi32(sum, as<__m256i>(weights), as<__m256i>(x));
+#endif
+  }
+  Ints total() const { return as<Ints>(sum); }
+};
+
+#else
 
 // Weights up to this far from zero get a bias that makes them unsigned. The limit is what fits when each 16-bit half of
 // a lane sums half of a group's products with activations of up to 127.
-constexpr int unsigned_limit(int group) { return 32767 / (group / 2 * 127); }
+constexpr int narrow_limit(int group) { return 32767 / (group / 2 * 127); }
+// Other weights get a bias too, if that leaves them at most this large. One vpmaddubsw then cannot saturate.
+inline constexpr int kWideLimit = 32767 / (2 * 127);
 
 // The halves stay 16 bits wide to the end of the group, which leaves one multiply for 32 products. They may wrap on the
 // way, but the compensation brings the total back into range.
 template <>
-struct Dot<true> {
+struct Dot<DotKind::narrow> {
   static constexpr int kMr = 6;
   static constexpr bool kHasFreeMultiply = true;  // `total` applies integer scales at no extra cost.
   __m256i halves;
@@ -103,21 +135,34 @@ struct Dot<true> {
   }
 };
 
-// vpmaddubsw saturates on full unsigned bytes, so these weights stay signed and their signs move to the activations.
 template <>
-struct Dot<false> {
-  static constexpr int kMr = 4;
+struct Dot<DotKind::wide> {
+  static constexpr int kMr = 5;
   __m256i sum;
 
   static int32_t compensation(int low_half, int high_half) { return low_half + high_half; }
   void start(int32_t compensation) { sum = _mm256_set1_epi32(compensation); }
   void add(Words weights, const int8_t* values, int quad) {
-    const Words x = splat(load<uint32_t>(values + 4 * quad));
-    const auto signs = as<__m256i>(weights);
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signs), _mm256_sign_epi8(as<__m256i>(x), signs));
+    add_products(as<__m256i>(weights), as<__m256i>(splat(load<uint32_t>(values + 4 * quad))));
+  }
+  void add_products(__m256i unsigned_bytes, __m256i signed_bytes) {
+    const __m256i pairs = _mm256_maddubs_epi16(unsigned_bytes, signed_bytes);
     sum = in_register(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
   }
   Ints total() const { return as<Ints>(sum); }
 };
 
-}  // namespace gllm::cpu::avx2
+// vpmaddubsw saturates on full unsigned bytes, so these weights stay signed and their signs move to the activations.
+template <>
+struct Dot<DotKind::with_signs> : Dot<DotKind::wide> {
+  static constexpr int kMr = 4;
+
+  void add(Words weights, const int8_t* values, int quad) {
+    const auto signs = as<__m256i>(weights), x = as<__m256i>(splat(load<uint32_t>(values + 4 * quad)));
+    add_products(_mm256_abs_epi8(signs), _mm256_sign_epi8(x, signs));
+  }
+};
+
+#endif
+
+}  // namespace gllm::cpu::GLLM_ISA

@@ -11,11 +11,10 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#define GLLM_ISA avx512
 #define GLLM_VECTOR_BYTES 64
 #include "cpu/isa/vector.h"
 
-namespace gllm::cpu::avx512 {
+namespace gllm::cpu::GLLM_ISA {
 
 inline constexpr int kRegisters = 32;
 inline constexpr int kPanelRowTiles = 2;
@@ -31,7 +30,7 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline Ints round_to_int(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm512_cvtepu8_epi32(load<__m128i>(at))); }
-inline HalfWords extend_i8(const void* at) { return as<HalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(at))); }
+inline Shorts extend_i8(const void* at) { return as<Shorts>(_mm512_cvtepi8_epi16(load<__m256i>(at))); }
 inline Words widen_u16(const void* at) { return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(at))); }
 inline void store_u16(void* at, Words x) { store(at, __builtin_convertvector(x, HalfWords)); }
 inline Floats load_f16(const void* at) { return _mm512_cvtph_ps(load<__m256i>(at)); }
@@ -49,7 +48,14 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(_mm512_shuffle_epi8(as<__m512i>(from), as<__m512i>(picks)));
 }
 
-// Each lane picks one of 16 floats by the low four bits of its index.
+inline Words lut16(const int8_t* table, Words index) {
+#ifdef GLLM_AVX512_VBMI
+  return as<Words>(_mm512_permutexvar_epi8(as<__m512i>(index), as<__m512i>(repeat(table))));
+#else
+  return shuffle(repeat(table), index & 0x0f0f0f0f);
+#endif
+}
+
 inline Floats lut16(const float* table, Words index) {
   return as<Floats>(_mm512_permutexvar_ps(as<__m512i>(index), load<__m512>(table)));
 }
@@ -85,14 +91,30 @@ inline void gather_u16(const uint16_t* table, Shorts (*pairs)[2], int count) {
   }
 }
 
-// vpdpbusd takes any unsigned byte.
-constexpr int unsigned_limit(int /*group*/) { return 128; }
+#ifdef GLLM_AVX512_VBMI
+// Each byte picks one of Size bytes. Its index has eight bits in `low` and the rest in `high`.
+template <int Size>
+inline Words gather_u8(const uint8_t* table, Words low, Words high) {
+  if constexpr (Size == 128) {
+    return as<Words>(_mm512_permutex2var_epi8(load<__m512i>(table), as<__m512i>(low), load<__m512i>(table + 64)));
+  } else {
+    const auto is_upper = Size == 256 ? _mm512_movepi8_mask(as<__m512i>(low))
+                                      : _mm512_test_epi8_mask(as<__m512i>(high), _mm512_set1_epi8(Size / 512));
+    return as<Words>(_mm512_mask_blend_epi8(is_upper, as<__m512i>(gather_u8<Size / 2>(table, low, high)),
+                                            as<__m512i>(gather_u8<Size / 2>(table + Size / 2, low, high))));
+  }
+}
+#endif
 
-template <bool Unsigned>
+// vpdpbusd takes any unsigned byte.
+constexpr int narrow_limit(int /*group*/) { return 128; }
+inline constexpr int kWideLimit = 0;
+
+template <DotKind Kind>
 struct Dot {
   static constexpr int kMr = 6;  // 12 integer and 12 float accumulators take 24 of the 32 registers.
   static constexpr bool kHasFreeMultiply = false;
-  static_assert(Unsigned);
+  static_assert(Kind == DotKind::narrow);
   __m512i sum;
 
   static int32_t compensation(int low_half, int high_half) { return low_half + high_half; }
@@ -109,4 +131,4 @@ struct Dot {
   Ints total() const { return as<Ints>(sum); }
 };
 
-}  // namespace gllm::cpu::avx512
+}  // namespace gllm::cpu::GLLM_ISA

@@ -13,7 +13,13 @@ inline Words plus(Words bytes) {
   return as<Words>(as<Bytes>(bytes) + static_cast<uint8_t>(Addend));
 }
 
-// A ByteTable is a LUT for `shuffle`.
+// Takes the bits that Mask has from `a`, and the others from `b`.
+template <uint32_t Mask>
+inline Words select_bits(Words a, Words b) {
+  return (a & Mask) | (b & ~Mask);
+}
+
+// A ByteTable is a LUT for `shuffle` or `lut16`.
 struct ByteTable {
   int8_t entries[16];
 };

@@ -21,15 +21,9 @@ inline Floats load_floats(const void* at) {
     return load<Floats>(at);
   } else if constexpr (Type == DType::f16) {
     return load_f16(at);
-  } else if constexpr (Type == DType::bf16) {
-    return as<Floats>(widen_u16(at) << 16);
   } else {
-    static_assert(Type == DType::e4m3);
-    // Going through f16 handles subnormals. Bit 14 holds a copy of the sign, which gives way to a carry that only NaN
-    // has.
-    const HalfWords shifted = extend_i8(at) << 7;
-    const HalfWords half = shifted ^ ((shifted + 0x80) & 0x4000);
-    return load_f16(&half) * 256;
+    static_assert(Type == DType::bf16);
+    return as<Floats>(widen_u16(at) << 16);
   }
 }
 

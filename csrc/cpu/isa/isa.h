@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "cpu/matmul/layout.h"
 
@@ -13,7 +14,7 @@ inline constexpr int kCacheLine = 64;
 // precision's activation groups.
 inline constexpr int kChunkSteps = 8;
 // No microkernel takes more tokens than this.
-inline constexpr int kMaxMr = 8;
+inline constexpr int kMaxMr = 16;
 
 // An Int8Step holds one token's activations for one k-step, quantized to int8. A group is the 16 or 32 columns that
 // share a weight scale.
@@ -28,12 +29,20 @@ struct FloatStep {
   float values[kStep];
 };
 
+// These are the packed weights that one call of a microkernel prefetches for a later panel.
+struct LaterWeights {
+  const uint8_t* data = nullptr;
+  int64_t row_tile_stride = 0;
+  int64_t step_bytes = 0;  // It covers so much of each row tile in each of its own k-steps.
+};
+
 // A PanelStart locates a panel, which is one or two row tiles.
 struct PanelStart {
   const uint8_t* data;                // This is the first packed tile, or the dequantized panel.
   int64_t row_tile_stride = 0;        // The second row tile lies this many bytes after the first.
   const uint8_t* metadata = nullptr;  // A 2:4 weight has metadata, with a stride of its own.
   int64_t metadata_stride = 0;
+  LaterWeights later = {};  // Only a dequantized panel has these.
 };
 
 // A microkernel multiplies one panel by mr tokens, over `steps` k-steps.
@@ -72,14 +81,26 @@ struct MatmulKernels {
   void (*dequantize_panel)(const PanelStart& start, int64_t steps, uint8_t* panel);
   int panel_step_bytes;
   MicrokernelSet panel;
+  // If set, this rearranges a dequantized panel for those microkernels.
+  void (*arrange_panel)(uint8_t* panel, int64_t steps) = nullptr;
 };
 
 struct FormatKernels {
   MatmulKernels exact;
   MatmulKernels int8;
+  // Fills a panel with the weights themselves, in f32. Each column has a float for each of the panel's rows.
+  void (*dequantize_floats)(const PanelStart& start, int64_t steps, uint8_t* panel);
+  // If set, these take the place of `exact` when the activations are bf16.
+  const MatmulKernels* exact_for_bf16 = nullptr;
 };
 
-// The formats are assigned round-robin to this many files, which compile in parallel. CMakeLists.txt must agree.
+consteval FormatId id_of(std::string_view name) {
+  FormatId id = 0;
+  while (name != kFormats[id].name) ++id;
+  return id;
+}
+
+// The formats are assigned round-robin to this many files, which compile in parallel. build/isas.cmake must agree.
 inline constexpr int kShards = 4;
 
 // The epilogue applies the bias and the activation to a rectangle of accumulators, and stores it in the output's type.
@@ -109,8 +130,11 @@ struct Isa {
   // Each nr columns of a float panel become nr rows of one of the panels at `out`, which lie `panel_bytes` apart.
   void (*transpose_panel)(const uint8_t* panel, int64_t columns, uint8_t* out, int64_t panel_bytes);
   const FormatKernels& (*shards[kShards])(int index);
+  const FormatKernels* extended = nullptr;  // If set, this table of all formats takes the place of the shards.
 
-  const FormatKernels& kernels(FormatId format) const { return shards[format % kShards](format / kShards); }
+  const FormatKernels& kernels(FormatId format) const {
+    return extended != nullptr ? extended[format] : shards[format % kShards](format / kShards);
+  }
 };
 
 }  // namespace gllm::cpu

@@ -3,11 +3,10 @@
 
 #include <arm_neon.h>
 
-#define GLLM_ISA neon
 #define GLLM_VECTOR_BYTES 16
 #include "cpu/isa/vector.h"
 
-namespace gllm::cpu::neon {
+namespace gllm::cpu::GLLM_ISA {
 
 inline constexpr int kRegisters = 32;
 inline constexpr int kPanelRowTiles = 1;
@@ -27,9 +26,7 @@ inline Ints round_to_int(Floats x) { return as<Ints>(vcvtnq_s32_f32(as<float32x4
 inline Words widen_u8(const void* at) {
   return as<Words>(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(at))))));
 }
-inline HalfWords extend_i8(const void* at) {
-  return as<HalfWords>(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(at)))));
-}
+inline Shorts extend_i8(const void* at) { return as<Shorts>(vmovl_s8(load<int8x8_t>(at))); }
 inline Words widen_u16(const void* at) { return as<Words>(vmovl_u16(load<uint16x4_t>(at))); }
 inline void store_u16(void* at, Words x) { store(at, __builtin_convertvector(x, HalfWords)); }
 inline Floats load_f16(const void* at) { return as<Floats>(vcvt_f32_f16(load<float16x4_t>(at))); }
@@ -48,7 +45,8 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(vqtbl1q_u8(as<uint8x16_t>(from), as<uint8x16_t>(picks)));
 }
 
-// Each lane picks one of 16 floats by the low four bits of its index.
+inline Words lut16(const int8_t* table, Words index) { return shuffle(repeat(table), index & 0x0f0f0f0f); }
+
 inline Floats lut16(const float* table, Words index) {
   return as<Floats>(vqtbl4q_u8(load<uint8x16x4_t>(table), as<uint8x16_t>((index & 15) * 0x04040404 + 0x03020100)));
 }
@@ -63,9 +61,10 @@ inline void gather_u16(const uint16_t* table, Shorts (*pairs)[2], int count) {
 }
 
 // sdot is signed on both sides, so unsigned bytes serve as they are if they stay below 128.
-constexpr int unsigned_limit(int /*group*/) { return 63; }
+constexpr int narrow_limit(int /*group*/) { return 63; }
+inline constexpr int kWideLimit = 0;
 
-template <bool Unsigned>
+template <DotKind Kind>
 struct Dot {
   static constexpr int kMr = 4;
   static constexpr bool kHasFreeMultiply = false;
@@ -86,4 +85,4 @@ struct Dot {
   Ints total() const { return as<Ints>(sum); }
 };
 
-}  // namespace gllm::cpu::neon
+}  // namespace gllm::cpu::GLLM_ISA

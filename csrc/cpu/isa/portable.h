@@ -3,12 +3,11 @@
 
 #include <algorithm>
 
-#define GLLM_ISA portable
 #define GLLM_VECTOR_BYTES 16
 #include "cpu/isa/vector.h"
 #include "gllm/convert.h"
 
-namespace gllm::cpu::portable {
+namespace gllm::cpu::GLLM_ISA {
 
 template <class Vector>
 inline Vector in_register(Vector x) {
@@ -20,10 +19,6 @@ inline int32_t reduce_max(Ints x) { return std::max({x[0], x[1], x[2], x[3]}); }
 inline Words widen_u8(const void* at) {
   const auto* bytes = static_cast<const uint8_t*>(at);
   return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
-}
-inline HalfWords extend_i8(const void* at) {
-  const auto* bytes = static_cast<const int8_t*>(at);
-  return __builtin_convertvector((Ints{bytes[0], bytes[1], bytes[2], bytes[3]}), HalfWords);
 }
 inline Words widen_u16(const void* at) { return __builtin_convertvector(load<HalfWords>(at), Words); }
 inline void store_u16(void* at, Words x) { store(at, __builtin_convertvector(x, HalfWords)); }
@@ -44,4 +39,4 @@ inline Words shuffle(Words from, Words picks) {
   return as<Words>(bytes);
 }
 
-}  // namespace gllm::cpu::portable
+}  // namespace gllm::cpu::GLLM_ISA

@@ -1,8 +1,8 @@
 // Defines the vector types of one ISA, and the operations that the compiler can generate unaided. An ISA header defines
-// GLLM_ISA and GLLM_VECTOR_BYTES, includes this file, and adds the operations that need intrinsics.
+// GLLM_VECTOR_BYTES, includes this file, and adds the operations that need intrinsics.
 //
-// Everything compiled with an ISA's flags lives in that ISA's namespace and calls no shared inline function at run
-// time. Otherwise the linker could hand an AVX-512 copy of one to an older processor.
+// Everything compiled with an ISA's flags lives in the namespace GLLM_ISA, which the build names, and calls no shared
+// inline function at run time. Otherwise the linker could hand an AVX-512 copy of one to an older processor.
 #pragma once
 
 #include <cstddef>
@@ -45,12 +45,16 @@ inline Words splat(uint32_t x) { return x + Words{}; }
 inline Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
 inline Floats to_float(Words x) { return to_float(as<Ints>(x)); }
 
+// A DotKind says which weight bytes a Dot takes. `narrow` and `wide` ones are unsigned, since they have a bias.
+enum class DotKind : uint8_t { narrow, wide, with_signs };
+
 // Implements gather_u16 for an ISA whose registers cannot hold the table.
 inline void gather_u16_scalar(const uint16_t* table, void* indices, int bytes) {
   auto* at = static_cast<uint8_t*>(indices);
 #pragma GCC unroll 8
   for (const uint8_t* end = at + bytes; at < end; at += 4) {
-    store(at, table[load<uint16_t>(at)] | uint32_t{table[load<uint16_t>(at + 2)]} << 16);
+    const auto pair = load<uint32_t>(at);
+    store(at, table[pair & 0xffff] | uint32_t{table[pair >> 16]} << 16);
   }
 }
 

@@ -2,6 +2,9 @@
 // for it.
 #pragma once
 
+#include <utility>
+
+#include "cpu/isa/bytes.h"
 #include "cpu/isa/convert.h"
 #include "cpu/matmul/integer_form.h"
 
@@ -94,14 +97,30 @@ inline void sum_groups(Int8Step& step) {
     }
     if (F.is_biased && group < F.groups) {
       const HalfSums sums = sums_of(group, F.groups);
-      step.compensation[group] = Dot<F.is_unsigned>::compensation(-Bias * sums.low, -Bias * sums.high);
+      step.compensation[group] = Dot<F.dot>::compensation(-Bias * sums.low, -Bias * sums.high);
     }
   }
 }
 
+// Puts a k-step's values into the order of a grid's weights.
+template <GridOrder Order>
+inline void reorder(int8_t* values) {
+  using Sixteen [[gnu::vector_size(16)]] = int8_t;
+  static constexpr ByteTable kColumns = [] {
+    ByteTable columns{};
+    for (int8_t column = 0; column < 16; ++column) columns.entries[Order.place_of(column)] = column;
+    return columns;
+  }();
+  [&]<int... Place>(std::integer_sequence<int, Place...>) {
+    for (int8_t* half : {values, values + 16}) {
+      store(half, __builtin_shufflevector(load<Sixteen>(half), Sixteen{}, kColumns.entries[Place]...));
+    }
+  }(std::make_integer_sequence<int, 16>());
+}
+
 // The k-steps of an activation group share a scale. If they also share the weights' offset, the first holds the sum of
-// all. `columns` is a whole number of groups.
-template <IntegerForm F, int Bias, int GroupSize>
+// all. `columns` is a whole number of groups. GridWidth is 0 if the weight has no grid.
+template <IntegerForm F, int Bias, int GroupSize, int GridWidth>
 [[gnu::flatten]] void pack_int8(const void* x, DType type, int64_t columns, void* steps, int stride) {
   static_assert(!F.shares_offset || F.scale_steps * kStep == GroupSize);
   // Each loop covers the whole chunk, since one k-step alone is a long dependency chain.
@@ -116,6 +135,7 @@ template <IntegerForm F, int Bias, int GroupSize>
   for (int64_t index = 0; index < count; ++index) {
     step(index).scale = scales[index / (GroupSize / kStep)];
     quantize_step(inputs + index * kStepVectors, step(index).scale, step(index).values);
+    if constexpr (GridWidth > 0) reorder<GridOrder{GridWidth}>(step(index).values);
   }
   for (int64_t index = 0; index < count; ++index) {
     sum_groups<F, Bias>(step(index));

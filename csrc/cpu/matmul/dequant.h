@@ -12,6 +12,9 @@ class Dequantizer {
   static constexpr Encoding E = L.encoding;
 
  public:
+  // An E4M3 code has the bits of an f16 that is this many times smaller.
+  static constexpr float kElementUnit = E.code == Code::e4m3 || E.dtype == DType::e4m3 ? 256 : 1;
+
   Dequantizer(const uint8_t* packed_tile, int first_row) : packed_tile_(packed_tile), first_row_(first_row) {}
 
   // Returns the values of columns 4 * quad to 4 * quad + 3 of a k-step, each plus Bias, modulo 256. IQ grids and
@@ -25,10 +28,20 @@ class Dequantizer {
     }
   }
 
-  // Returns one column of a floating-point packed tile.
-  Floats element(int column) const {
-    constexpr int bytes = kShape<Field::code>.bits / 8;
-    return load_floats<E.dtype>(packed_tile_ + (column * kTileRows + first_row_) * bytes);
+  // Returns one column of floating-point codes, before their scale, and divided by kElementUnit.
+  Floats element(int step, int column) const {
+    constexpr int bytes = kShape<Field::code>.bits / 8, start = L.unit_start(0);
+    const uint8_t* codes = packed_tile_ + start + ptrdiff_t{step} * (kStep * kTileRows * bytes);
+    if constexpr (bytes == 1) {
+      // One vector of f16 serves two of f32.
+      const int index = column * kTileRows + first_row_, in_pair = index % (2 * kLanes);
+      const Shorts halves = fp8_as_f16(extend_i8(codes + (index - in_pair)));
+      return load_f16(reinterpret_cast<const uint16_t*>(&halves) + in_pair);
+    } else if constexpr (E.dtype == DType::bf16) {
+      return as<Floats>(column % 2 == 0 ? word(column / 2) << 16 : word(column / 2) & 0xffff0000);
+    } else {
+      return load_floats<E.dtype>(codes + (column * kTileRows + first_row_) * bytes);
+    }
   }
 
   // A group's scale is the block's times its own.
@@ -68,17 +81,10 @@ class Dequantizer {
 
   Floats zero() const { return to_float(widen_u8(scalar_at<Field::zero>()) & ((1 << kShape<Field::code>.bits) - 1)); }
 
-  // Returns one column of a quad of values, before its scale. An FP8 number becomes an f32 by a shift and a
-  // multiplication by a power of two.
-  static Floats value(Words quad, int column) {
-    if constexpr (E.is_fp8()) {
-      constexpr int shift = E.code == Code::e4m3 ? 4 : 3;
-      const Words bits =
-          as<Words>(as<Ints>(quad << (24 - column % 4 * 8)) >> shift) & (0x80000000 | 0x7f000000 >> shift);
-      return as<Floats>(bits) * (E.code == Code::e4m3 ? 0x1p120f : 0x1p112f);
-    }
+  // Returns one byte of a quad of values, before its scale.
+  static Floats value(Words quad, int byte) {
     constexpr bool is_unsigned = E.has(Field::zero) || (E.has(Field::min) && kShape<Field::code>.bits == 8);
-    return is_unsigned ? to_float(unsigned_byte(quad, column % 4)) : to_float(signed_byte(quad, column % 4));
+    return is_unsigned ? to_float(unsigned_byte(quad, byte)) : to_float(signed_byte(quad, byte));
   }
 
   Floats offset(int group) const {
@@ -89,10 +95,11 @@ class Dequantizer {
     return min;
   }
 
-  Words word(ptrdiff_t index) const {
+  const uint8_t* word_at(ptrdiff_t index) const {
     constexpr int start = L.unit_start(0);
-    return load<Words>(packed_tile_ + start + (index * kTileRows + first_row_) * 4);
+    return packed_tile_ + start + (index * kTileRows + first_row_) * 4;
   }
+  Words word(ptrdiff_t index) const { return load<Words>(word_at(index)); }
 
   // Returns a quad of a field that has a value for each weight. A k-step fills whole words, so only the address depends
   // on `step`.
@@ -136,6 +143,15 @@ class Dequantizer {
   const uint8_t* scalar_at() const {
     constexpr int start = L.unit_start(L.scalar_offset(F));
     return packed_tile_ + start + first_row_ * (kShape<F>.bits / 8);
+  }
+
+  // Takes codes whose signs have been extended. Going through f16 converts subnormals at full speed, where a multiply
+  // would take Intel's cores some 150 cycles.
+  static Shorts fp8_as_f16(Shorts codes) {
+    if constexpr (E.code == Code::e5m2) return codes << 8;
+    // Bit 14 holds a copy of the sign. Plain E4M3 may be NaN, which alone gives a carry into that bit.
+    const Shorts shifted = codes << 7;
+    return E.code == Code::e4m3 ? shifted & 0xbfff : shifted ^ ((shifted + 0x80) & 0x4000);
   }
 
   // Moves `bits` bits of each byte from one position to another, and clears the rest.

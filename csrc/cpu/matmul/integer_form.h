@@ -18,7 +18,7 @@ struct IntegerForm {
   bool has_sub_scales;  // Each group has an integer scale under the shared one.
   int offsets;          // A k-step has this many offsets.
   bool shares_offset;   // All the k-steps that share a scale also share an offset.
-  bool is_unsigned;     // This selects the Dot that takes the bytes.
+  DotKind dot;          // This selects the Dot that takes the bytes.
   bool is_biased;       // The bytes are the values plus a constant, which the activations' compensation cancels.
 };
 
@@ -47,27 +47,31 @@ consteval Range folded_range(const Encoding& encoding) {
   return range;
 }
 
-consteval bool can_be_unsigned(Range range, int group) {
-  return -range.low <= unsigned_limit(group) && range.high <= unsigned_limit(group) && range.high - range.low < 256;
+consteval DotKind dot_for(Range range, int group) {
+  const int span = range.high - range.low;
+  if (-range.low <= narrow_limit(group) && range.high <= narrow_limit(group) && span < 256) return DotKind::narrow;
+  return span <= kWideLimit ? DotKind::wide : DotKind::with_signs;
 }
 
 consteval WeightOperand operand_of(const Encoding& encoding) {
   const bool folds = encoding.code == Code::biased && has_integer_sub_scales(encoding) &&
-                     encoding.sub_scale == SubScale::biased && can_be_unsigned(folded_range(encoding), kStep);
+                     encoding.sub_scale == SubScale::biased &&
+                     dot_for(folded_range(encoding), kStep) == DotKind::narrow;
   const int group = folds || encoding.group() > kStep ? kStep : encoding.group();
   const Range range = folds ? folded_range(encoding) : value_range(encoding);
   const bool has_offset = encoding.has(Field::min) || encoding.has(Field::zero);
-  const int center = has_offset && range.high > unsigned_limit(group) ? (range.high + 1) / 2 : 0;
-  const bool is_unsigned = can_be_unsigned({range.low - center, range.high - center}, group);
-  const int bias = is_unsigned ? center - range.low : 0;
-  const bool has_sub_scales = !folds && has_integer_sub_scales(encoding) && is_unsigned && Dot<true>::kHasFreeMultiply;
+  const int center = has_offset && range.high > narrow_limit(group) ? (range.high + 1) / 2 : 0;
+  const DotKind dot = dot_for({range.low - center, range.high - center}, group);
+  const int bias = dot == DotKind::with_signs ? 0 : center - range.low;
+  const bool has_sub_scales =
+      !folds && has_integer_sub_scales(encoding) && dot == DotKind::narrow && Dot<DotKind::narrow>::kHasFreeMultiply;
   const bool shares_scale = folds || has_sub_scales || !encoding.has(Field::sub_scale);
   const IntegerForm form{.groups = kStep / group,
                          .scale_steps = shares_scale ? encoding.block / kStep : 1,
                          .has_sub_scales = has_sub_scales,
                          .offsets = has_offset ? static_cast<int>(ceil_div(kStep, encoding.group())) : 0,
                          .shares_offset = has_offset && encoding.group() > kStep,
-                         .is_unsigned = is_unsigned,
+                         .dot = dot,
                          .is_biased = bias != 0};
   return {form, folds, center, bias};
 }

@@ -19,7 +19,11 @@
 // Everything lies in the order in which a kernel reads it, or hardware prefetchers would lose track. The fields that
 // serve several weights come first, then all planes of the first k-step's weights, then the second's, and so on.
 //
-// Floating-point formats have no words. Their packed tile is 32 scalars wide, and a row's last is padded with zeros.
+// Floating-point codes need no quads, so the rows interleave them one by one, or in pairs for bf16, which is what a
+// bf16 dot product wants. A format of plain floats has packed tiles of 32 columns, and a row's last is padded with
+// zeros.
+//
+// A grid's code stands for several weights, and GridOrder says which of those form a quad.
 #pragma once
 
 #include <cstdint>
@@ -38,6 +42,29 @@ struct Plane {
   int step_slots = 0;  // The next k-step's quads lie this many slots later.
 };
 
+// A kernel looks up a 16-bit entry for each code of a grid, so a lane holds the entries of two codes, and each of its
+// bytes holds several weights. A quad takes one weight from each byte, which needs no moves between bytes. Its columns
+// are then not consecutive, so the activations and the signs are put into the same order.
+struct GridOrder {
+  int width;  // A code stands for this many weights: 4 or 8.
+
+  constexpr int entry_quads() const { return width / 2; }
+
+  // Returns 4 * quad + byte, for a column of a k-step.
+  constexpr int place_of(int column) const {
+    const int in_pair = column % (2 * width);
+    return column - in_pair + in_pair % entry_quads() * 4 + in_pair / entry_quads();
+  }
+
+  // An even quad and the next one come from the low and the high nibbles of the same bytes. Their weights begin at this
+  // bit of a nibble.
+  constexpr int level_bit(int quad) const { return quad % entry_quads() / 2 * 2; }
+
+  // The signs of two such quads lie four slots apart. With a width of 8, they also avoid their own weights' bits, so
+  // that the two can be merged without a shift.
+  constexpr int sign_slot(int quad) const { return quad % 2 * 4 + quad / 4 + (quad / 2 % 2 == 0 ? 2 : 0); }
+};
+
 struct Layout {
   static constexpr int kMaxPlanes = 5;  // There are four widths, and an empty plane ends the list.
 
@@ -45,6 +72,7 @@ struct Layout {
   int columns = 0;    // A packed tile has this many columns.
   int row_bytes = 0;  // A packed tile has this many bytes for each row.
   int words = 0;
+  int unit_bytes = 4;  // The rows interleave their words in pieces of this size.
   Plane planes[kFieldCount][kMaxPlanes] = {};
   // These count bytes within one row's part, as if its words came before its scalars.
   int scalar_offsets[kFieldCount] = {};
@@ -61,13 +89,21 @@ struct Layout {
     for (const Field field : kFields) {
       if (is_per_weight(field)) add_planes(field, kStep, step_slots, slot);
     }
+    if (!encoding.is_integer()) {
+      words = columns * encoding[Field::code].bits / 32;
+      if (encoding.dtype != DType::bf16) unit_bytes = encoding[Field::code].bits / 8;
+    }
     row_bytes = 4 * words;
     for (const Field field : kFields) {
-      if (encoding[field].count != 1) continue;
+      if (!is_scalar(field)) continue;
       scalar_offsets[static_cast<int>(field)] = row_bytes;
-      row_bytes += blocks() * encoding[field].bits / 8;
+      row_bytes += encoding[field].bits / 8;
     }
   }
+
+  constexpr bool is_scalar(Field field) const { return field != Field::code && encoding[field].count == 1; }
+  constexpr GridOrder grid_order() const { return {encoding.block / encoding[Field::code].count}; }
+  constexpr int place_of(int column) const { return encoding.is_grid() ? grid_order().place_of(column) : column; }
 
   constexpr int blocks() const { return columns / encoding.block; }
   constexpr int packed_tile_bytes() const { return kTileRows * row_bytes; }
@@ -80,9 +116,11 @@ struct Layout {
   // Returns where, in a packed tile, the 16 rows keep the unit that lies at `offset` in one row's part.
   constexpr int unit_start(int offset) const { return (offset + row_bytes - 4 * words) % row_bytes * kTileRows; }
 
-  // Returns where one bit of one value lies in one row's part of a packed tile. For a scalar, `value` counts blocks.
+  // Returns where one bit of one value lies in one row's part of a packed tile. For plain floats, `value` counts
+  // blocks.
   constexpr int position(Field field, int value, int bit) const {
     if (encoding[field].count == 1) return 8 * scalar_offset(field) + value * encoding[field].bits + bit;
+    if (encoding.is_grid()) value = reordered(field, value);
     int index = 0;
     while (bit >= plane(field, index).first_bit + plane(field, index).bits) ++index;
     const Plane holder = plane(field, index);
@@ -95,6 +133,14 @@ struct Layout {
  private:
   constexpr bool is_per_weight(Field field) const {
     return encoding[field].count == encoding.block && encoding.block > 1;
+  }
+
+  // A quad of a grid's codes is stored as 0, 2, 1, 3, so that its even bytes are one pair and its odd bytes the next.
+  constexpr int reordered(Field field, int value) const {
+    if (field == Field::code) return value / 4 * 4 + value % 2 * 2 + value / 2 % 2;
+    if (!is_per_weight(field)) return value;
+    const int place = place_of(value % kStep);
+    return value / kStep * kStep + 4 * grid_order().sign_slot(place / 4) + place % 4;
   }
 
   constexpr void add_planes(Field field, int values, int step_slots, int& slot) {

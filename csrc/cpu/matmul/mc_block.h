@@ -32,6 +32,8 @@ inline constexpr int64_t kNcRowTiles = 6;         // This many row tiles meet an
 inline constexpr int64_t kMc = 540;
 inline constexpr int64_t kChunkColumns = int64_t{kChunkSteps} * kStep;
 inline constexpr int64_t kNcBlocksPerThread = 8;  // Each thread gets at least this many, so that all finish together.
+// Only the last tokens prefetch the next weights, which the others' activations would push out of L2 again.
+inline constexpr int64_t kPrefetchingTokens = 96;
 
 static_assert(kChunkColumns % kMaxActivationGroup == 0);
 
@@ -42,9 +44,13 @@ inline int64_t choose_kc_steps(int64_t steps, int64_t nc_step_bytes) {
 }
 
 // int8 has kernels of its own. The other precisions quantize and dequantize in f32, and then use the exact kernels.
-inline const MatmulKernels& kernels_for(const Isa& isa, const Linear& call) {
-  const FormatKernels& both = isa.kernels(call.weight.format);
-  return call.precision == Precision::int8 ? both.int8 : both.exact;
+// A transposed panel holds plain floats, whatever the format.
+inline const MatmulKernels& kernels_for(const Isa& isa, const Linear& call, bool is_transposed) {
+  if (is_transposed) return isa.kernels(id_of("f32")).exact;
+  const FormatKernels& all = isa.kernels(call.weight.format);
+  if (call.precision == Precision::int8) return all.int8;
+  const bool stays_bf16 = call.precision == Precision::exact && call.type == DType::bf16;
+  return stays_bf16 && all.exact_for_bf16 != nullptr ? *all.exact_for_bf16 : all.exact;
 }
 
 inline const MicrokernelSet& microkernels_for(const MatmulKernels& kernels, int64_t tokens) {
@@ -82,11 +88,13 @@ class McBlock {
         x_rows_(options.x_rows),
         metadata_(options.sparse != nullptr ? options.sparse->metadata : nullptr),
         is_transposed_(options.is_transposed),
-        kernels_(options.sparse != nullptr ? options.sparse->kernels : kernels_for(isa, call)),
+        kernels_(options.sparse != nullptr ? options.sparse->kernels : kernels_for(isa, call, is_transposed_)),
         microkernels_(is_transposed_ ? kernels_.panel : microkernels_for(kernels_, call.tokens)),
         layout_(kLayouts[call.weight.format]),
         tokens_(call.tokens),
         padded_tokens_(padded(tokens_)),
+        first_prefetching_token_(std::max<int64_t>(mr_tiles() - kPrefetchingTokens / microkernels_.mr, 0) *
+                                 microkernels_.mr),
         steps_(ceil_div(call.weight.columns, kStep)),
         is_streamed_(!is_transposed_ && tokens_ <= kernels_.max_streamed_tokens),
         kc_steps_(is_transposed_ ? kChunkSteps
@@ -237,17 +245,17 @@ class McBlock {
       apply_epilogue(row_tile, 1, 0, tokens_, acc);
   }
 
-  // Each mr tile prefetches its part of a panel's next kc block, or memory would idle until that is dequantized.
-  void prefetch_weights(int64_t panel, int64_t step, int64_t token) const {
-    if (panel >= panels_ || is_transposed_) return;
-    const int64_t row_tile = panel * microkernels_.row_tiles;
-    const PanelStart start = panel_start(row_tile, row_tile + microkernels_.row_tiles - 1, step);
-    const int64_t lines = ceil_div(bytes_before(kc_steps(step) * kStep), kCacheLine);
-    const int64_t end = lines * (token + mr_tile_tokens(token)) / padded_tokens_;
-    for (int64_t line = lines * token / padded_tokens_; line < end; ++line) {
-      __builtin_prefetch(start.data + line * kCacheLine, 0, 2);
-      __builtin_prefetch(start.data + start.row_tile_stride + line * kCacheLine, 0, 2);
-    }
+  // A Share is the part of a row tile's kc block that one mr tile prefetches.
+  struct Share {
+    int64_t offset = 0;
+    int64_t step_bytes = 0;
+  };
+
+  Share share_of(int64_t bytes, int64_t token, int64_t own_steps) const {
+    if (is_transposed_ || token < first_prefetching_token_) return {};
+    const int64_t tokens = padded_tokens_ - first_prefetching_token_;
+    return {bytes * (token - first_prefetching_token_) / tokens,
+            ceil_div(bytes * mr_tile_tokens(token), tokens * own_steps)};
   }
 
   // The outputs of different tokens lie too far apart for the hardware prefetcher to see the pattern.
@@ -265,6 +273,7 @@ class McBlock {
       const int64_t row_tile = (first + i) * microkernels_.row_tiles;
       kernels_.dequantize_panel(panel_start(row_tile, row_tile + 1, step), kc_steps(step),
                                 dequantized + i * panel_bytes());
+      if (kernels_.arrange_panel != nullptr) kernels_.arrange_panel(dequantized + i * panel_bytes(), kc_steps(step));
     }
   }
 
@@ -276,7 +285,7 @@ class McBlock {
     for (int64_t row = 0; row < kc_steps(step) * kStep; row += nr()) {
       const int64_t row_tile = std::min((step * kStep + row) / kTileRows, last);
       const uint8_t* data = call_.weight.data + row_tile * row_tile_bytes_ + bytes_before(column);
-      kernels_.dequantize_panel({data, row_tile < last ? row_tile_bytes_ : 0}, steps, stored);
+      isa_.kernels(call_.weight.format).dequantize_floats({data, row_tile < last ? row_tile_bytes_ : 0}, steps, stored);
       isa_.transpose_panel(stored, steps * kStep, dequantized + row * nr() * sizeof(float), panel_bytes());
     }
   }
@@ -292,18 +301,28 @@ class McBlock {
       } else {
         dequantize(first, panel_count, step, dequantized);
       }
+      // These panels' next kc block is dequantized next, or else the first one of the following panels.
+      const int64_t next_step = is_last ? 0 : step + steps, next_panel = is_last ? first + panel_count : first;
+      const int64_t next_bytes = bytes_before(kc_steps(next_step) * kStep);
+      PanelStart next[kNcRowTiles] = {};
+      for (int64_t i = 0; i < panel_count && next_panel + i < panels_ && !is_transposed_; ++i) {
+        const int64_t row_tile = (next_panel + i) * panel_row_tiles;
+        next[i] = panel_start(row_tile, row_tile + 1, next_step);
+      }
+      MicrokernelArgs args = {{}, nullptr, steps, nullptr, row_tile_acc(), step > 0};
       for (int64_t token = 0; token < tokens_; token += microkernels_.mr) {
         const auto microkernel = microkernels_.by_tokens[mr_tile_tokens(token) - 1].run;
-        const uint8_t* mr_tile = activations + activation_offset(step, token);
+        const Share share = share_of(next_bytes, token, steps);
+        args.activations = activations + activation_offset(step, token);
         for (int64_t i = 0; i < panel_count; ++i) {
           if (is_last) prefetch_outputs(first + i, token);
-          prefetch_weights(first + i + (is_last ? panel_count : 0), is_last ? 0 : step + steps, token);
-          microkernel({.weights = {dequantized + i * panel_bytes()},
-                       .activations = mr_tile,
-                       .steps = steps,
-                       .acc = acc + i * panel_row_tiles * row_tile_acc() + token * kTileRows,
-                       .acc_stride = row_tile_acc(),
-                       .accumulate = step > 0});
+          args.weights.later.step_bytes = 0;
+          if (share.step_bytes > 0 && next[i].data != nullptr) {
+            args.weights.later = {next[i].data + share.offset, next[i].row_tile_stride, share.step_bytes};
+          }
+          args.weights.data = dequantized + i * panel_bytes();
+          args.acc = acc + i * panel_row_tiles * row_tile_acc() + token * kTileRows;
+          microkernel(args);
         }
         // The epilogue runs after each mr tile, so that the output's cache misses overlap the arithmetic.
         if (is_last)
@@ -322,6 +341,7 @@ class McBlock {
   const Layout& layout_;
   int64_t tokens_;
   int64_t padded_tokens_;
+  int64_t first_prefetching_token_;
   int64_t steps_;
   bool is_streamed_;
   int64_t kc_steps_;

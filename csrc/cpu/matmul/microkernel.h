@@ -73,16 +73,15 @@ class Accumulators {
   Floats registers_[Tokens][Vectors];
 };
 
-// For each group, sum(w * x) = scale * x.scale * sum(value * x.value) + offset * sum(x).
+// Multiplies one group of a k-step by the ISA's byte dot product.
 template <IntegerForm F>
-struct Int8Mainloop {
-  using Activations = Int8Step;
-  static constexpr int kPartials = F.groups > 1 || F.scale_steps > 1 ? 2 : 1;
-  template <int Tokens, int Vectors>
-  using Dots = Dot<F.is_unsigned>[Tokens][Vectors];
+struct QuadProducts {
+  // A token's next k-step lies this many Int8Steps later.
+  static constexpr int stride(int tokens) { return tokens; }
 
   template <int Tokens, int Vectors, class Weights>
-  static void dot_group(const Weights& weights, int step, int group, const Int8Step* x, Dots<Tokens, Vectors>& dots) {
+  static void multiply(const Weights& weights, int step, int group, const Int8Step* x,
+                       Dot<F.dot> (&dots)[Tokens][Vectors]) {
     constexpr int kGroupQuads = kStepQuads / F.groups;
     GLLM_FOR_EACH_ACC (token, vector) dots[token][vector].start(F.is_biased ? x[token].compensation[group] : 0);
     GLLM_UNROLL
@@ -97,6 +96,14 @@ struct Int8Mainloop {
       }
     }
   }
+};
+
+// For each group, sum(w * x) = scale * x.scale * sum(value * x.value) + offset * sum(x). The integer sums are exact, so
+// an ISA may get them from other Products for many tokens than for few.
+template <IntegerForm F, class Products = QuadProducts<F>>
+struct Int8Mainloop {
+  using Activations = Int8Step;
+  static constexpr int kPartials = F.scale_steps > 1 ? 2 : 1;
 
   template <int Tokens, int Vectors, class Weights>
   static void accumulate_packed_tile(const Weights& weights, const Int8Step* x,
@@ -104,22 +111,19 @@ struct Int8Mainloop {
     requires(F.scale_steps == 1)
   {
 #pragma GCC unroll 1
-    for (int step = 0; step < Weights::kSteps; ++step, x += Tokens) {
-      Floats scaled[Tokens][Vectors];
+    for (int step = 0; step < Weights::kSteps; ++step, x += Products::stride(Tokens)) {
       GLLM_UNROLL
       for (int group = 0; group < F.groups; ++group) {
-        Dots<Tokens, Vectors> dots;
-        dot_group(weights, step, group, x, dots);
+        Dot<F.dot> dots[Tokens][Vectors];
+        Products::multiply(weights, step, group, x, dots);
         GLLM_FOR_EACH_ACC (token, vector) {
-          const Floats dot = to_float(dots[token][vector].total()), scale = weights.scale(step, group, vector);
-          scaled[token][vector] = group == 0 ? dot * scale : fma(dot, scale, scaled[token][vector]);
+          const Floats scaled = to_float(dots[token][vector].total()) * weights.scale(step, group, vector);
+          Floats sum = acc.get(token, vector);
+          if (group == 0) sum = with_offsets(sum, weights, step, vector, x[token]);
+          acc.set(token, vector, fma(scaled, splat(x[token].scale), sum));
         }
+        acc.end_step();
       }
-      GLLM_FOR_EACH_ACC (token, vector) {
-        const Floats sum = with_offsets(acc.get(token, vector), weights, step, vector, x[token]);
-        acc.set(token, vector, fma(scaled[token][vector], splat(x[token].scale), sum));
-      }
-      acc.end_step();
     }
   }
 
@@ -135,12 +139,12 @@ struct Int8Mainloop {
     unscaled.end_step();
 #pragma GCC unroll 1
     for (int step = 0; step < Weights::kSteps; ++step) {
-      const Int8Step* step_x = x + step * Tokens;
+      const Int8Step* step_x = x + step * Products::stride(Tokens);
       Ints totals[Tokens][Vectors] = {};
       GLLM_UNROLL
       for (int group = 0; group < F.groups; ++group) {
-        Dots<Tokens, Vectors> dots;
-        dot_group(weights, step, group, step_x, dots);
+        Dot<F.dot> dots[Tokens][Vectors];
+        Products::multiply(weights, step, group, step_x, dots);
         if constexpr (F.has_sub_scales) {
           Words sub_scales[Vectors];
           GLLM_UNROLL
@@ -164,7 +168,7 @@ struct Int8Mainloop {
     }
     constexpr int kOffsetSteps = F.offsets == 0 ? 0 : F.shares_offset ? 1 : Weights::kSteps;
 #pragma GCC unroll 1
-    for (int step = 0; step < kOffsetSteps; ++step, x += Tokens) {
+    for (int step = 0; step < kOffsetSteps; ++step, x += Products::stride(Tokens)) {
       GLLM_FOR_EACH_ACC (token, vector) {
         packed_tile[token][vector] = with_offsets(packed_tile[token][vector], weights, step, vector, x[token]);
       }
@@ -200,12 +204,24 @@ struct FloatMainloop {
         if (column % 4 == 0) weights.prefetch(step, column / 4);
         Floats w[Vectors];
         GLLM_UNROLL
-        for (int vector = 0; vector < Vectors; ++vector) w[vector] = in_register(weights.weight(step, column, vector));
+        for (int vector = 0; vector < Vectors; ++vector) {
+          if constexpr (Weights::kScalesSums) {
+            w[vector] = in_register(weights.unscaled(step, column, vector));
+          } else {
+            w[vector] = in_register(weights.weight(step, column, vector));
+          }
+        }
         GLLM_FOR_EACH_ACC (token, vector) {
           partial[token][vector] = fma(w[vector], splat(x[token].values[column]), partial[token][vector]);
         }
       }
-      GLLM_FOR_EACH_ACC (token, vector) acc.set(token, vector, acc.get(token, vector) + partial[token][vector]);
+      GLLM_FOR_EACH_ACC (token, vector) {
+        if constexpr (Weights::kScalesSums) {
+          acc.add_product(token, vector, partial[token][vector] * Weights::kUnit, weights.sum_scale(step, vector));
+        } else {
+          acc.set(token, vector, acc.get(token, vector) + partial[token][vector]);
+        }
+      }
       acc.end_step();
     }
   }
@@ -224,17 +240,18 @@ template <class Mainloop, class Weights, int Tokens>
 }
 
 // Microkernels exist only for 1, 2, 4, 8... tokens and for mr, which keeps the build short.
-consteval int padded(unsigned last_token, int mr) {
-  return std::min(mr, static_cast<int>(std::bit_ceil(last_token + 1)));
+consteval int padded(unsigned last_token, int fewest, int mr) {
+  return std::clamp(static_cast<int>(std::bit_ceil(last_token + 1)), fewest, mr);
 }
 
-template <class Mainloop, class Weights, int Mr>
+template <class Mainloop, class Weights, int Mr, int Fewest = 1>
 constexpr MicrokernelSet make_microkernels() {
   static_assert(Mr <= kMaxMr && kChunkSteps % Weights::kSteps == 0);
   return []<unsigned... Index>(std::integer_sequence<unsigned, Index...>) {
-    return MicrokernelSet{Weights::kVectors / kTileVectors,
-                          Mr,
-                          {Microkernel{microkernel<Mainloop, Weights, padded(Index, Mr)>, padded(Index, Mr)}...}};
+    return MicrokernelSet{
+        Weights::kVectors / kTileVectors,
+        Mr,
+        {Microkernel{microkernel<Mainloop, Weights, padded(Index, Fewest, Mr)>, padded(Index, Fewest, Mr)}...}};
   }(std::make_integer_sequence<unsigned, Mr>());
 }
 

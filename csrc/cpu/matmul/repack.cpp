@@ -30,7 +30,7 @@ struct Move {
   uint32_t mask;    // It applies to the packed tile's word.
 };
 
-// A Unit is a word or a scalar, which the packed tile interleaves across rows.
+// A Unit is a word, a floating-point code or a scalar, which the packed tile interleaves across rows.
 struct Unit {
   int offset;  // within one row's part
   int bytes;
@@ -41,11 +41,11 @@ class Plan {
  public:
   explicit Plan(FormatId id)
       : format_(kFormats[id]), layout_(kLayouts[id]), lead_(-format_.position(Field::code, 0, 0) / 8 & 3) {
-    for (int word = 0; word < layout_.words; ++word) add_unit(4 * word, 4);
+    for (int offset = 0; offset < 4 * layout_.words; offset += layout_.unit_bytes) add_unit(offset, layout_.unit_bytes);
     for (const Field field : kFields) {
       const auto [count, bits] = layout_.encoding[field];
+      if (layout_.is_scalar(field)) add_unit(layout_.scalar_offset(field), bits / 8);
       for (int block = 0; block < layout_.blocks(); ++block) {
-        if (count == 1) add_unit(layout_.scalar_offset(field) + block * bits / 8, bits / 8);
         for (int value = 0; value < count; ++value) add_value(field, block, value, bits);
       }
     }
@@ -73,12 +73,12 @@ class Plan {
       }
     }
 
-    std::memcpy(packed_tile + layout_.unit_start(0), to, sizeof(to[0]) * layout_.words);
-    for (const Unit unit : units_ | std::views::drop(layout_.words)) {
-      for (int row = 0; row < kTileRows; ++row) {
-        const uint32_t content = to[unit.offset / 4][row] >> unit.offset % 4 * 8;
-        copy_unit(packed_tile + position(unit, row), &content, unit.bytes);
-      }
+    const int whole_words = layout_.unit_bytes == 4 ? layout_.words : 0;
+    std::memcpy(packed_tile + layout_.unit_start(0), to, sizeof(to[0]) * whole_words);
+    for (const Unit unit : units_ | std::views::drop(whole_words)) {
+      if (unit.bytes == 4) interleave<uint32_t>(to[unit.offset / 4], unit, packed_tile);
+      if (unit.bytes == 2) interleave<uint16_t>(to[unit.offset / 4], unit, packed_tile);
+      if (unit.bytes == 1) interleave<uint8_t>(to[unit.offset / 4], unit, packed_tile);
     }
   }
 
@@ -100,6 +100,14 @@ class Plan {
 
  private:
   static int position(Unit unit, int row) { return unit.start + row * unit.bytes; }
+
+  // Writes one unit of all rows, from the words that hold it.
+  template <class Content>
+  static void interleave(const uint32_t* words, Unit unit, uint8_t* packed_tile) {
+    Content contents[kTileRows];
+    for (int row = 0; row < kTileRows; ++row) contents[row] = static_cast<Content>(words[row] >> unit.offset % 4 * 8);
+    std::memcpy(packed_tile + unit.start, contents, sizeof(contents));
+  }
 
   // Constant sizes turn into single loads and stores.
   static void copy_unit(void* to, const void* from, int bytes) {

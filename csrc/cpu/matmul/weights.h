@@ -1,30 +1,20 @@
 // A microkernel reads its panel of weights from one of two sources:
 //
 //     PackedPanel --- dequantized in registers -----------------------------> microkernel      few tokens
-//     PackedPanel --- dequantize_panel ---> Int8Panel or FloatPanel in L2 ---> microkernel      many tokens
+//     PackedPanel --- dequantize_panel ---> a DequantizedPanel in L2 -----> microkernel      many tokens
 //
 // Both are cursors. next() moves to the following kSteps k-steps, `vector` counts kLanes rows along the panel, and
 // `group` counts within a k-step.
 #pragma once
 
 #include "cpu/matmul/dequant_grid.h"
+#include "cpu/matmul/prefetch.h"
 
 namespace gllm::cpu::GLLM_ISA {
 
-// Hardware prefetchers stop at page ends, and do not run far enough ahead for one core to fill its bandwidth.
-inline constexpr int kPrefetchBytes = 4096;
-
-// Prefetching past the end of an array is harmless.
-inline void prefetch_to_l2(const uint8_t* at) {
-  __builtin_prefetch(at, 0, 2);
-  asm volatile("");  // Without this, GCC finds that a loop of prefetches has no effect, and deletes it.
-}
-
 inline constexpr int kPanelVectors = kPanelRowTiles * kTileVectors;
 
-// OnlyReads marks a loop that does next to nothing but read. The hardware prefetcher serves that best, with a nudge
-// over page ends. Prefetching every line slows it by a tenth on Zen 4.
-template <const Layout& L, int RowTiles, bool OnlyReads = false>
+template <const Layout& L, int RowTiles>
 class PackedPanel {
  public:
   static constexpr int kVectors = RowTiles * kTileVectors;
@@ -40,7 +30,7 @@ class PackedPanel {
     if constexpr (L.encoding.code != Code::floating) {
       GLLM_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        if constexpr (kIsExpanded) expand<L, operand_of(L.encoding).bias>(dequantizer(vector), expanded_[vector]);
+        codes_[vector].expand(dequantizer(vector));
         GLLM_UNROLL
         for (int group = 0; group < kGroups; ++group) {
           scales_[group][vector] = dequantizer(vector).scale(group);
@@ -53,17 +43,11 @@ class PackedPanel {
     }
   }
 
-  // Prefetches one quad's part of the later bytes, because bursts of prefetches stall.
   void prefetch(int step, int quad) const {
     constexpr int step_bytes = kPackedTileBytes / kSteps;
-    constexpr int lines = OnlyReads ? 1 : (step_bytes + kCacheLine - 1) / kCacheLine;
     GLLM_UNROLL
-    for (int line = quad * lines / kStepQuads; line < (quad + 1) * lines / kStepQuads; ++line) {
-      GLLM_UNROLL
-      for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-        prefetch_to_l2(packed_tile_ + row_tile * row_tile_stride_ +
-                       (kPrefetchBytes + step * step_bytes + line * kCacheLine));
-      }
+    for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
+      prefetch_stream<step_bytes>(packed_tile_ + row_tile * row_tile_stride_ + step * step_bytes, quad);
     }
   }
 
@@ -93,30 +77,37 @@ class PackedPanel {
 
   // The f32 main loop reads the weights themselves, as the reference dequantizes them.
   Floats weight(int step, int column, int vector) const {
-    if constexpr (L.encoding.code == Code::floating) {
-      return dequantizer(vector).element(column);
+    if constexpr (kScalesSums) {
+      return unscaled(step, column, vector) * kUnit * sum_scale(step, vector);
+    } else if constexpr (L.encoding.code == Code::floating) {
+      return unscaled(step, column, vector);
     } else {
-      const Floats value = Dequantizer<L>::value(values<0>(step, column / 4, vector), column);
+      const int place = L.place_of(column);
+      const Floats value = Dequantizer<L>::value(values<0>(step, place / 4, vector), place % 4);
       const int group = group_of(step, column);
       if constexpr (kHasZero) return scales_[group][vector] * (value - offsets_[group][vector]);
       return kHasOffset ? fma(scales_[group][vector], value, offsets_[group][vector]) : scales_[group][vector] * value;
     }
   }
 
+  // Of FP8 it reads the codes alone, and multiplies a k-step's sum by kUnit and the scale.
+  static constexpr bool kScalesSums = !L.encoding.is_integer() && L.encoding[Field::code].bits == 8;
+  static constexpr float kUnit = Dequantizer<L>::kElementUnit;
+  Floats unscaled(int step, int column, int vector) const { return dequantizer(vector).element(step, column); }
+  Floats sum_scale(int step, int vector) const { return L.encoding.is_fp8() ? scale(step, 0, vector) : splat(1.0f); }
+
+  // The bf16 main loops read two columns in each lane.
+  const void* pair_at(int pair, int vector) const { return dequantizer(vector).word_at(pair); }
+
  private:
   static constexpr int kPackedTileBytes = L.packed_tile_bytes();
   static constexpr int kGroups = L.encoding.block / L.encoding.group();
   static constexpr bool kHasOffset = L.encoding.has(Field::min);
   static constexpr bool kHasZero = L.encoding.has(Field::zero);
-  static constexpr bool kIsExpanded = needs_expanding(L.encoding);
 
   template <int Bias>
   Words values(int step, int quad, int vector) const {
-    if constexpr (kIsExpanded) {
-      return plus<Bias - operand_of(L.encoding).bias>(expanded_[vector][step * kStepQuads + quad]);
-    } else {
-      return dequantizer(vector).template values<Bias>(step, quad);
-    }
+    return codes_[vector].template values<Bias>(dequantizer(vector), step, quad);
   }
 
   static int group_of(int step, int column) {
@@ -135,25 +126,30 @@ class PackedPanel {
   Floats scales_[kGroups][kVectors];
   Floats offsets_[kGroups][kVectors];  // A format with zero points keeps those here.
   Words sub_scales_[kGroups][kVectors];
-  Words expanded_[kVectors][kIsExpanded ? kSteps * kStepQuads : 1];
+  Codes<L> codes_[kVectors];
 };
 
-template <class PanelStep, int Steps>
+// It prefetches once for every PrefetchQuads quads.
+template <class PanelStep, int Steps, int PrefetchQuads>
 class DequantizedPanel {
  public:
   using Step = PanelStep;
   static constexpr int kVectors = kPanelVectors;
   static constexpr int kSteps = Steps;
 
-  explicit DequantizedPanel(const PanelStart& start) : next_(reinterpret_cast<const Step*>(start.data)) {}
+  explicit DequantizedPanel(const PanelStart& start)
+      : next_(reinterpret_cast<const Step*>(start.data)), prefetcher_(start.later, kStepQuads / PrefetchQuads) {}
   void next() { next_ += kSteps; }
-  void prefetch(int /*step*/, int /*quad*/) const {}
+  void prefetch(int /*step*/, int quad) const {
+    if (quad % PrefetchQuads == 0) prefetcher_.next();
+  }
 
  protected:
   const Step& at(int step) const { return next_[step - kSteps]; }
 
  private:
   const Step* next_;
+  mutable PanelPrefetcher prefetcher_;
 };
 
 template <IntegerForm F>
@@ -188,9 +184,9 @@ struct Int8PanelStep {
 };
 
 template <IntegerForm F>
-struct Int8Panel : DequantizedPanel<Int8PanelStep<F>, F.scale_steps> {
+struct Int8Panel : DequantizedPanel<Int8PanelStep<F>, F.scale_steps, kStepQuads> {
   using Step = Int8PanelStep<F>;
-  using DequantizedPanel<Step, F.scale_steps>::DequantizedPanel;
+  using DequantizedPanel<Step, F.scale_steps, kStepQuads>::DequantizedPanel;
 
   Words bytes(int step, int quad, int vector) const { return this->at(step).bytes[quad][vector]; }
   Words sub_scale(int step, int group, int vector) const { return this->at(step).factors[group][vector]; }
@@ -215,10 +211,39 @@ struct FloatPanelStep {
   }
 };
 
-struct FloatPanel : DequantizedPanel<FloatPanelStep, 1> {
+struct FloatPanel : DequantizedPanel<FloatPanelStep, 1, 1> {
   using DequantizedPanel::DequantizedPanel;
+  static constexpr bool kScalesSums = false;
 
   Floats weight(int step, int column, int vector) const { return at(step).weights[column][vector]; }
+};
+
+struct Fp8PanelStep {
+  Floats values[kStep][kPanelVectors];
+  Floats scales[kPanelVectors];
+
+  template <class Source>
+  void fill(const Source& source, int step) {
+    GLLM_UNROLL
+    for (int column = 0; column < kStep; ++column) {
+      GLLM_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        values[column][vector] = source.unscaled(step, column, vector);
+      }
+    }
+    GLLM_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) scales[vector] = source.sum_scale(step, vector);
+  }
+};
+
+template <int Unit>
+struct Fp8Panel : DequantizedPanel<Fp8PanelStep, 1, 1> {
+  using DequantizedPanel::DequantizedPanel;
+  static constexpr bool kScalesSums = true;
+  static constexpr float kUnit = Unit;
+
+  Floats unscaled(int step, int column, int vector) const { return at(step).values[column][vector]; }
+  Floats sum_scale(int step, int vector) const { return at(step).scales[vector]; }
 };
 
 template <class Source, class Step>

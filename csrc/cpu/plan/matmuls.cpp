@@ -143,14 +143,14 @@ float* Executor::transposed_block(const Matrix& matrix, int64_t first_row, int64
     return block;
   }
   const PackedMatrix weight = packed(matrix);
-  const MatmulKernels& kernels = isa_.kernels(weight.format).exact;
+  const FormatKernels& kernels = isa_.kernels(weight.format);
   const Layout& layout = kLayouts[weight.format];
-  const int64_t panel_rows = int64_t{kernels.panel.row_tiles} * kTileRows, end = first_row + rows;
+  const int64_t panel_rows = int64_t{kernels.exact.panel.row_tiles} * kTileRows, end = first_row + rows;
   const int64_t tile_bytes = layout.row_tile_bytes(weight.columns);
   for (int64_t row = first_row - first_row % kTileRows; row < end; row += panel_rows) {
     const uint8_t* tile = weight.data + row / kTileRows * tile_bytes + layout.row_tile_bytes(first_column);
-    kernels.dequantize_panel({tile, row + kTileRows < end ? tile_bytes : 0}, ceil_div(columns, kStep),
-                             reinterpret_cast<uint8_t*>(panel));
+    kernels.dequantize_floats({tile, row + kTileRows < end ? tile_bytes : 0}, ceil_div(columns, kStep),
+                              reinterpret_cast<uint8_t*>(panel));
     const int64_t from = std::max(row, first_row), count = std::min(row + panel_rows, end) - from;
     for (int64_t i = 0; i < columns; ++i)
       std::copy_n(panel + i * panel_rows + from - row, count, block + i * rows + from - first_row);

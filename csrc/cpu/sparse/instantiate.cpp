@@ -9,15 +9,9 @@ namespace {
 
 constexpr int kSparseMr = 4;
 
-consteval FormatId id_of(std::string_view name) {
-  FormatId id = 0;
-  while (name != kFormats[id].name) ++id;
-  return id;
-}
-
 template <const Layout& L, class Mainloop, class PanelStep>
-constexpr MatmulKernels make_kernels(decltype(MatmulKernels::pack_activations) pack_activations,
-                                     int max_streamed_tokens) {
+constexpr MatmulKernels sparse_kernels(decltype(MatmulKernels::pack_activations) pack_activations,
+                                       int max_streamed_tokens) {
   return {.pack_activations = pack_activations,
           .activation_step_bytes = sizeof(typename Mainloop::Activations),
           .one_token = make_microkernels<Mainloop, SparsePanel<L, 2>, 1>(),
@@ -40,12 +34,12 @@ constexpr SparseKernels::OfFormat kernels_of() {
     constexpr FormatId mxfp4 = id_of("mxfp4");
     constexpr WeightOperand operand = operand_of(kEncoding<mxfp4>);
     static_assert(L.encoding.codebook == Codebook::fp4 && operand_of(L.encoding).bias == operand.bias);
-    return {make_kernels<L, SparseFp4Mainloop, Int8PanelStep<operand.form>>(pack_signed_activations, 24), mxfp4};
+    return {sparse_kernels<L, SparseFp4Mainloop, Int8PanelStep<operand.form>>(pack_signed_activations, 24), mxfp4};
   } else {
     constexpr auto pack_activations = P == Precision::int8 ? pack_fake_quantized_floats : pack_floats;
-    return {make_kernels<L, SparseFloatMainloop, FloatPanelStep>(pack_activations,
-                                                                 L.encoding.code == Code::floating ? 24 : 8),
-            Id};
+    return {sparse_kernels<L, SparseFloatMainloop, FloatPanelStep>(pack_activations,
+                                                                   L.encoding.code == Code::floating ? 24 : 8),
+            id_of("f32")};
   }
 }
 

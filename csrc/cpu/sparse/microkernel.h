@@ -78,7 +78,7 @@ struct SparseFp4Mainloop {
                                      Accumulators<Tokens, Vectors>& acc) {
 #pragma GCC unroll 1
     for (int step = 0; step < Weights::kSteps; ++step, x += Tokens) {
-      Dot<true> dots[Tokens][Vectors];
+      Dot<DotKind::narrow> dots[Tokens][Vectors];
       GLLM_FOR_EACH_ACC (token, vector) dots[token][vector].start(0);
       GLLM_UNROLL
       for (int pair = 0; pair < kStepValueQuads / 2; ++pair) {

@@ -37,16 +37,11 @@ class SparsePanel {
   // Prefetches one quad's part of the later bytes.
   void prefetch(int step, int quad) const {
     constexpr int step_bytes = kPackedTileBytes / kSteps;
-    constexpr int lines = (step_bytes + kCacheLine - 1) / kCacheLine;
-    constexpr int steps_ahead = kPrefetchBytes / step_bytes + 1;
+    constexpr int steps_ahead = 4096 / step_bytes + 1;
     GLLM_UNROLL
     for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-      GLLM_UNROLL
-      for (int line = quad * lines / kStepQuads; line < (quad + 1) * lines / kStepQuads; ++line) {
-        prefetch_to_l2(packed_tile_ + row_tile * next_.row_tile_stride +
-                       (kPrefetchBytes + step * step_bytes + line * kCacheLine));
-      }
-      if (quad == 0) prefetch_to_l2(metadata_of(step + steps_ahead, row_tile));
+      prefetch_stream<step_bytes>(packed_tile_ + row_tile * next_.row_tile_stride + step * step_bytes, quad);
+      if (quad == 0) prefetch_line(metadata_of(step + steps_ahead, row_tile));
     }
   }
 
@@ -57,10 +52,12 @@ class SparsePanel {
 
   Floats compressed_value(int step, int index, int vector) const {
     if constexpr (kIsFloating) {
-      return dequantizer(step, vector).element(index);
+      return dequantizer(step, vector).element(0, index);
+    } else if constexpr (L.encoding.is_fp8()) {
+      return dequantizer(step, vector).element(0, index) * Dequantizer<L>::kElementUnit * scale(step, 0, vector);
     } else {
       return scale(step, 0, vector) *
-             Dequantizer<L>::value(dequantizer(step, vector).template values<0>(0, index / 4), index);
+             Dequantizer<L>::value(dequantizer(step, vector).template values<0>(0, index / 4), index % 4);
     }
   }
 

@@ -8,6 +8,8 @@
 
 #include <cstring>
 
+#include "amx.h"
+
 // The intrinsics that SIMDe 0.7 lacks, or does not fuse, are defined below, lane by lane.
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepu8_epi32
@@ -74,6 +76,21 @@ inline int _mm512_reduce_max_epi32(__m512i x) {
 [[gnu::noinline]] inline __m512i simulated_shuffle(__m512i from, __m512i picks) {
   return simde_mm512_shuffle_epi8(from, picks);
 }
+[[gnu::noinline]] inline __m512i simulated_permute(__m512i picks, __m512i from) {
+  return simde_mm512_permutexvar_epi8(picks, from);
+}
+[[gnu::noinline]] inline __m512i simulated_permute2(__m512i low, __m512i picks, __m512i high) {
+  return simde_mm512_permutex2var_epi8(low, picks, high);
+}
+[[gnu::noinline]] inline __m512i simulated_blend(simde__mmask64 is_second, __m512i first, __m512i second) {
+  return simde_mm512_mask_blend_epi8(is_second, first, second);
+}
+#undef _mm512_permutexvar_epi8
+#undef _mm512_permutex2var_epi8
+#undef _mm512_mask_blend_epi8
+#define _mm512_permutexvar_epi8 simulated_permute
+#define _mm512_permutex2var_epi8 simulated_permute2
+#define _mm512_mask_blend_epi8 simulated_blend
 #undef _mm512_dpbusd_epi32
 #undef _mm512_shuffle_epi8
 #define _mm512_dpbusd_epi32 simulated_dpbusd
