@@ -7,7 +7,7 @@ import platform
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,12 @@ def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
+
+
+def is_steady(rates: Sequence[float]) -> bool:
+    """Tells whether a ceiling is fit to take a share of: the middle half of its samples must lie within a tenth."""
+    low, high = np.percentile(rates, [25, 75])
+    return bool(high <= 1.1 * low)
 
 
 class Ceilings:

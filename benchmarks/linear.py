@@ -13,7 +13,7 @@ from pathlib import Path
 
 import contenders
 import torch
-from ceilings import Ceilings, seconds
+from ceilings import Ceilings, is_steady, seconds
 from ggml_peer import GgmlWeights, IkLlamaCpp, LlamaCpp
 from linear_report import BANDWIDTH, OURS, PEAK, Row, plot, print_header, print_row
 
@@ -59,6 +59,12 @@ def measure(format: str, args: argparse.Namespace, ceilings: Ceilings, peers: di
     weight, file_bytes = contenders.random_weight(format, *args.shape)
     copies = math.ceil((args.megabytes << 20) / file_bytes)
     row = Row(format, 8 * file_bytes / weight.numel(), weight.nbytes / file_bytes)
+    read_rates: list[float] = []
+
+    def read_seconds() -> float:
+        read_rates.append(ceilings.read_rate())
+        return file_bytes / read_rates[-1]
+
     with ExitStack() as stack:
         held: list[tuple[str, Weights]] = [(OURS, contenders.ours(weight, copies, args.precision))]
         if format in contenders.GGML_FORMATS:
@@ -69,9 +75,9 @@ def measure(format: str, args: argparse.Namespace, ceilings: Ceilings, peers: di
             timed = [(name, *timer(weights, x, copies)) for name, weights in held]
             timers = [(name, time) for name, time, _ in timed]
             if tokens == min(args.tokens):
-                timers.append((BANDWIDTH, lambda: file_bytes / ceilings.read_rate()))
+                timers.append((BANDWIDTH, read_seconds))
             row.seconds[tokens] = times = typical_seconds(timers, args.rounds)
-            if BANDWIDTH in times:
+            if BANDWIDTH in times and is_steady(read_rates):
                 row.shares[BANDWIDTH] = times[BANDWIDTH] / times[OURS]
             if tokens == max(args.tokens):
                 # Best against best: a neighbour on the same core slows the bare instruction more than it does a kernel.
@@ -79,7 +85,8 @@ def measure(format: str, args: argparse.Namespace, ceilings: Ceilings, peers: di
                     *((ceilings.int8_rate(), timers[0][1]()) for _ in range(2 * args.rounds)), strict=True
                 )
                 times[PEAK] = 2 * tokens * weight.numel() / max(rates)
-                row.shares[PEAK] = times[PEAK] / min(ours)
+                if is_steady(rates):
+                    row.shares[PEAK] = times[PEAK] / min(ours)
 
             expected = timed[0][2]()
             for name, _, result in timed[1:]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 OURS, BANDWIDTH, PEAK = "gllm_ext", "read bandwidth", "int8 peak"
+ENGINE_MARKS = {OURS: ("o", "#d1342f"), "llama.cpp": ("s", "#3b75af"), "ik_llama.cpp": ("^", "#2a9d5c")}
 NOISE = 0.05  # by which a kernel may seem to pass a ceiling that it has reached
 
 Seconds = dict[int, dict[str, float]]  # of one product, by the number of tokens and by contender
@@ -15,11 +16,11 @@ class Row:
     bits: float  # for each weight, in the file
     memory: float  # over the file's
     seconds: Seconds = field(default_factory=dict)
-    shares: dict[str, float] = field(default_factory=dict)  # of each ceiling
+    shares: dict[str, float] = field(default_factory=dict)  # of each ceiling that held steady
     doubts: list[str] = field(default_factory=list)  # about results that do not agree
 
     def passes_a_ceiling(self) -> bool:
-        return max(self.shares.values()) > 1 + NOISE
+        return max(self.shares.values(), default=0) > 1 + NOISE
 
 
 def print_cells(cells: list[str]) -> None:
@@ -43,7 +44,7 @@ def print_row(row: Row, peers: list[str]) -> None:
         ratios = [times[peer] / times[OURS] for peer in peers if peer in times]
         shown = ", ".join(f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**" for ratio in ratios)
         cells.append(f"{1e3 * times[OURS]:#.3g}".rstrip(".") + (f" ({shown})" if shown else ""))
-    shares = [f"{row.shares[ceiling]:.0%}" for ceiling in (BANDWIDTH, PEAK)]
+    shares = [f"{row.shares[ceiling]:.0%}" if ceiling in row.shares else "unsteady" for ceiling in (BANDWIDTH, PEAK)]
     print_cells([f"`{row.format}`", f"{row.memory:.2f}", *cells, *shares])
 
 
@@ -53,13 +54,7 @@ def plot(rows: list[Row], of_torch: Seconds, title: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = sorted(rows, key=lambda row: row.bits)
-    marks = {
-        OURS: ("o", "#d1342f"),
-        "llama.cpp": ("s", "#3b75af"),
-        "ik_llama.cpp": ("^", "#2a9d5c"),
-        BANDWIDTH: ("|", "black"),
-        PEAK: ("x", "black"),
-    }
+    marks = ENGINE_MARKS | {BANDWIDTH: ("|", "black"), PEAK: ("x", "black")}
     figure = Figure(figsize=(11, 1.5 + 0.17 * len(rows)), layout="constrained")
     panels = figure.subplots(1, len(rows[0].seconds), sharey=True, squeeze=False)[0]
     legend = {}

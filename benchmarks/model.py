@@ -1,7 +1,9 @@
 """Times a GGUF model beside its peers, and measures its loading. docs/performance.md gives the method."""
 
 import argparse
+import functools
 import inspect
+import json
 import statistics
 import textwrap
 import time
@@ -9,8 +11,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from ceilings import Ceilings, seconds
+from ceilings import Ceilings, is_steady, seconds
 from engines import Rates, best, ik_llama_cpp, llama_cpp
+from linear_report import OURS
 
 import gllm_ext
 
@@ -89,10 +92,18 @@ def print_prompt_lookup(model: transformers.PreTrainedModel, file: Path, rounds:
         print(f"with prompt lookup of {drafts}: {rate:.1f} ({rate / plain:.2f}x), and {tokens}")
 
 
-def print_rows(jobs: tuple[str, str], ours: Rates, peers: list[Rates]) -> None:
-    for column, job in enumerate(jobs):
-        cells = [f"{peer[column]:.1f} ({ours[column] / peer[column]:.2f}x)" for peer in peers]
-        print("| " + " | ".join([job, f"{ours[column]:.1f}", *cells]) + " |", flush=True)
+def report_rows(
+    args: argparse.Namespace, names: list[str], jobs: tuple[str, str], ours: Rates, peers: list[Rates]
+) -> None:
+    device = gllm_ext.device_info()
+    for job, *rates in zip(jobs, ours, *peers, strict=True):
+        cells = [f"{rate:.1f} ({rates[0] / rate:.2f}x)" for rate in rates[1:]]
+        print("| " + " | ".join([job, f"{rates[0]:.1f}", *cells]) + " |", flush=True)
+        if args.record:
+            machine = f"{device.name}, {device.capability}, {args.threads} threads"
+            record = {"model": args.label or args.file.stem, "machine": machine, "job": job}
+            with args.record.open("a") as file:
+                print(json.dumps(record | {"rates": dict(zip([OURS, *names], rates, strict=True))}), file=file)
 
 
 def main() -> None:
@@ -105,6 +116,8 @@ def main() -> None:
     )
     parser.add_argument("--batch", type=int, metavar="N", help="also time N sequences at once")
     parser.add_argument("--prompt-lookup", action="store_true", help="also time an answer that copies its prompt")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="add the rates to a file for model_plot.py")
+    parser.add_argument("--label", help="the model's name in that file")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -130,18 +143,21 @@ def main() -> None:
     ]
     names = ["tokens a second", "gllm_ext", *(f"{engine.name} (our ratio)" for engine in engines)]
     print(f"| {' | '.join(names)} |\n|{'---|' * len(names)}")
+    print_rows = functools.partial(report_rows, args, [engine.name for engine in engines])
     if args.rounds:
         prompt_rate(model)  # llama-bench warms up too
-        ours, peers, shares = [], [[] for _ in engines], []
+        ours, peers, read_rates = [], [[] for _ in engines], []
         ceilings = Ceilings(args.threads, 1 << 30)
         for _ in range(args.rounds):
             ours.append((prompt_rate(model), generation_rates(model, 1)[1]))
-            shares.append(ours[-1][1] * size / statistics.median(ceilings.read_rate() for _ in range(15)))
+            read_rates += [ceilings.read_rate() for _ in range(15)]
             for engine, runs in zip(engines, peers, strict=True):
                 runs.append(engine.short_rates(args.file, args.threads, PROMPT_TOKENS, NEW_TOKENS))
         print_rows((f"prompt of {PROMPT_TOKENS}", "decode"), best(ours), [best(runs) for runs in peers])
         if not hasattr(model.config, "num_experts_per_tok"):  # A mixture of experts reads only a part of its file.
-            print(f"| decode, of read bandwidth on the file's bytes | {statistics.median(shares):.0%} |", flush=True)
+            share = statistics.median(decode for _, decode in ours) * size / statistics.median(read_rates)
+            shown = f"{share:.0%}" if is_steady(read_rates) else "unsteady"
+            print(f"| decode, of read bandwidth on the file's bytes | {shown} |", flush=True)
     if args.context:
         print_rows(
             (f"prompt of {args.context}", "decode after it"),

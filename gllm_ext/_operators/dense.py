@@ -6,6 +6,7 @@ from torch import Size, Tensor
 from gllm_ext._backends import Weight, backend_of
 from gllm_ext._core.options import ACTIVATION_FUNCTIONS, FORMAT_OF_DTYPE, check_activation
 from gllm_ext._formats.parts.bitstream import as_bytes
+from gllm_ext._operators import shortcuts
 from gllm_ext._operators.matmul import run_linear
 from gllm_ext._operators.operands import check_devices, check_rows, check_tensor, check_vector
 from gllm_ext._operators.packed import pack
@@ -54,7 +55,9 @@ def _gemm(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _gemv(a: Tensor, x: Tensor, out: Tensor) -> None:
-    if x.numel():
+    if a.is_cpu and a.is_contiguous() and not a.is_neg() and shortcuts.has_long_rows(a):
+        backend_of(a).reduce("gemv", a, x.resolve_neg().contiguous(), out)
+    elif x.numel():
         torch.mv(_matrix(a), x, out=out.view(-1))
     else:  # torch.mv would leave `out` as it is.
         out.zero_()
@@ -83,7 +86,7 @@ def _formula(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None =
     return y if activation is None else ACTIVATION_FUNCTIONS[activation](y)
 
 
-gemv = Operator("gemv(Tensor a, Tensor x) -> Tensor", _check_gemv, _gemv, torch.matmul)
+gemv = Operator("gemv(Tensor a, Tensor x) -> Tensor", _check_gemv, _gemv, torch.matmul, shortcut=shortcuts.gemv)
 gemm = Operator("gemm(Tensor a, Tensor b) -> Tensor", _check_matmul, _gemm, torch.matmul)
 gemm_bt = Operator[Tensor](
     "gemm_bt(Tensor a, Tensor b) -> Tensor",

@@ -6,6 +6,7 @@ import torch
 from torch import Size, Tensor
 
 from gllm_ext._backends import backend_of
+from gllm_ext._operators import shortcuts
 from gllm_ext._operators.operands import check_pair, check_rows, with_even_rows
 from gllm_ext._operators.registration import Operator
 
@@ -14,7 +15,13 @@ def _reduction(reduction: str, formula: Callable[[Tensor], Tensor]) -> Operator[
     def fill(x: Tensor, out: Tensor) -> None:
         backend_of(x).reduce(reduction, with_even_rows(x), None, out)
 
-    return Operator(f"vec_{reduction}(Tensor x) -> Tensor", lambda x: check_rows(x)[:-1], fill, formula)
+    return Operator(
+        f"vec_{reduction}(Tensor x) -> Tensor",
+        lambda x: check_rows(x)[:-1],
+        fill,
+        formula,
+        shortcut=shortcuts.reduction(reduction),
+    )
 
 
 def _check_dot(a: Tensor, b: Tensor) -> Size:
@@ -39,8 +46,14 @@ def _softmax_formula(x: Tensor) -> Tensor:
     return x.masked_fill(is_hidden, 0).softmax(-1).masked_fill(is_hidden, 0)
 
 
-vec_dot = Operator[Tensor]("vec_dot(Tensor a, Tensor b) -> Tensor", _check_dot, _dot, lambda a, b: (a * b).sum(-1))
+vec_dot = Operator[Tensor](
+    "vec_dot(Tensor a, Tensor b) -> Tensor",
+    _check_dot,
+    _dot,
+    lambda a, b: (a * b).sum(-1),
+    shortcut=shortcuts.reduction("dot"),
+)
 vec_sum = _reduction("sum", lambda x: x.sum(-1))
 vec_max = _reduction("max", _max_formula)
 vec_sum_squares = _reduction("sum_squares", lambda x: x.square().sum(-1))
-softmax = Operator("softmax(Tensor x) -> Tensor", check_rows, _softmax, _softmax_formula, in_place=[0])
+softmax = Operator("softmax(Tensor x) -> Tensor", check_rows, _softmax, _softmax_formula, [0], shortcuts.row_softmax)

@@ -39,6 +39,7 @@ class Operator(Generic[Result]):
     - `formula(*arguments)` is the operator in torch's own operations, which run in its place where a derivative is
       wanted. It gets floating-point tensors as f32. Without one, wanting a derivative is an error.
     - `in_place` has the positions of the arguments that the kernel can overwrite with a result.
+    - `shortcut(*arguments)` is a quicker way to the same result on the CPU, which `shortcuts.py` describes.
     """
 
     has_autograd_kernel = True
@@ -50,10 +51,12 @@ class Operator(Generic[Result]):
         fill: Callable[..., object],
         formula: Callable[..., Result] | None = None,
         in_place: Collection[int] = (),
+        shortcut: Callable[..., Result | None] | None = None,
     ) -> None:
         self.name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self._check, self._fill, self._in_place = check, fill, in_place
         self._formula: Callable[..., Result] | None = formula
+        self._shortcut: Callable[..., Result | None] | None = shortcut
         self.dispatch = getattr(torch.ops.gllm_ext, self.name).default
         parsed = schema_of(self.dispatch)
         parameters = parsed.arguments
@@ -71,13 +74,29 @@ class Operator(Generic[Result]):
     def __call__(self, *arguments: Any, out: Result | None = None) -> Result:
         first = arguments[self._first]
         # The dispatcher costs more than a small kernel, so a call that it would only pass on goes around it.
-        if (
+        is_plain = (
             type(first) is Tensor
             and is_plain_eager(first)
+            and not (is_grad_enabled() and any_requires_grad(*arguments))
+        )
+        if (
+            is_plain
+            and self._shortcut
+            and out is None
+            and first.is_cpu
+            and first.is_contiguous()
+            and not first.is_neg()
+        ):
+            try:
+                if (quick := self._shortcut(*arguments)) is not None:
+                    return quick
+            except (TypeError, ValueError):
+                pass  # The checks below name the cause, in the terms of the operator.
+        if (
+            is_plain
             and _are_plain(map(type, arguments))
             and not first.is_meta
             and not (self._unsupported and first.device.type in self._unsupported)
-            and not (is_grad_enabled() and any_requires_grad(*arguments))
         ):
             check_memory(*arguments)
             if out is None:

@@ -210,8 +210,8 @@ def native_calls():
 
     torch.manual_seed(0)
     with mock.patch.multiple(_native, **{name: recording(name, getattr(_native, name)) for name in calls}):
-        _use_the_library()
-        with mock.patch.dict("os.environ", GLLM_CPU_ISA=""):
+        with mock.patch.dict("os.environ", GLLM_CPU_ISA=""):  # The reference has neither plans nor a backward kernel.
+            _use_the_library()
             _use_plans()
         _native.check_memory(torch.randn(3, 4).T, None, torch.arange(5))
         _native.normalize_importance(torch.rand(8), torch.empty(8))

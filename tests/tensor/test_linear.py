@@ -145,6 +145,16 @@ def test_a_token_gives_the_same_bits_in_any_batch_on_any_threads(isa, format, pr
         assert torch.equal(gllm_ext.linear(x[-tokens:], weight, precision=precision), whole[-tokens:])
 
 
+@pytest.mark.parametrize("columns", [31, 5003])
+def test_bf16_by_bf16_which_some_isas_multiply_directly(isa, columns):
+    weight, floats = random_weight("bf16", 83, columns)
+    x = torch.randn(53, columns).bfloat16()
+    check(x, weight, floats)
+    whole = gllm_ext.linear(x, weight)
+    for tokens in (1, 2, 7, 13, 18, 35):
+        assert_same_bits(gllm_ext.linear(x[-tokens:], weight), whole[-tokens:])
+
+
 @precisions
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("tokens", [3, 20])

@@ -103,10 +103,19 @@ Elementwise view_elementwise(std::string_view function, handle a, handle b, floa
 
 Reduce view_reduce(std::string_view op, handle a, handle b, handle out, Device device) {
   const Matrix first = view_rows(a, "a", device);
-  const auto found = find<ReduceOp>(kReduceOps, op);
+  // A GEMV is a dot product in which all rows meet the same b.
+  const bool is_gemv = op == "gemv";
+  const auto found = is_gemv ? ReduceOp::dot : find<ReduceOp>(kReduceOps, op);
+  Rows second;
+  if (is_gemv) {
+    second = view_result({first.array, 1, first.columns}, b, "b", device);
+    second.stride = 0;
+  } else if (found == ReduceOp::dot) {
+    second = view_like(first, b, "b", device);
+  }
   return {.op = found,
           .a = first.array,
-          .b = found == ReduceOp::dot ? view_like(first, b, "b", device) : Rows{},
+          .b = second,
           .out = view_result({first.array, first.rows, 1}, out, "out", device),
           .rows = first.rows,
           .columns = first.columns};

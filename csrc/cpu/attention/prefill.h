@@ -195,7 +195,7 @@ class PrefillKernel {
     PanelVector* const scores = scores_;
     for (int64_t key = 0; key < keys; ++key) {
       GLLM_UNROLL
-      for (int v = 0; v < kVectors; ++v) row_sum[v] += scores[key][v] = exp_nonpositive(scores[key][v] - row_max[v]);
+      for (int v = 0; v < kVectors; ++v) row_sum[v] += scores[key][v] = fast_exp(scores[key][v] - row_max[v]);
     }
     for (int v = 0; v < kVectors; ++v) {
       rescale[v] = exp_nonpositive(row_max_[panel][v] - row_max[v]);

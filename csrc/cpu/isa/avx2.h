@@ -23,6 +23,9 @@ inline Vector in_register(Vector x) {
 }
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// Both clamps keep NaN.
+inline Floats at_least(float bound, Floats x) { return _mm256_max_ps(splat(bound), x); }
+inline Floats at_most(float bound, Floats x) { return _mm256_min_ps(splat(bound), x); }
 inline Ints round_to_int(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }

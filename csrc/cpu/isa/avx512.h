@@ -27,6 +27,8 @@ inline Vector in_register(Vector x) {
 }
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats at_least(float bound, Floats x) { return _mm512_max_ps(splat(bound), x); }
+inline Floats at_most(float bound, Floats x) { return _mm512_min_ps(splat(bound), x); }
 inline Ints round_to_int(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
 
 inline Words widen_u8(const void* at) { return as<Words>(_mm512_cvtepu8_epi32(load<__m128i>(at))); }

@@ -21,6 +21,8 @@ inline Vector in_register(Vector x) {
 inline Floats fma(Floats a, Floats b, Floats c) {
   return as<Floats>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));
 }
+inline Floats at_least(float bound, Floats x) { return as<Floats>(vmaxq_f32(vdupq_n_f32(bound), as<float32x4_t>(x))); }
+inline Floats at_most(float bound, Floats x) { return as<Floats>(vminq_f32(vdupq_n_f32(bound), as<float32x4_t>(x))); }
 inline Ints round_to_int(Floats x) { return as<Ints>(vcvtnq_s32_f32(as<float32x4_t>(x))); }
 
 inline Words widen_u8(const void* at) {

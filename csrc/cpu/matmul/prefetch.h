@@ -16,15 +16,18 @@ inline void prefetch_line(const uint8_t* at) {
 //
 // While it reads two pages in turn, the next two are prefetched side by side. The hardware prefetcher runs ahead in
 // each page by itself, so this doubles its streams.
-template <int StepBytes>
-inline void prefetch_stream(const uint8_t* step, int quad) {
+template <int StepBytes, int RowTiles>
+inline void prefetch_stream(const uint8_t* step, int64_t row_tile_stride, int quad) {
   constexpr int kPage = 4096, kDistance = 6144, kPairs = (StepBytes + 2 * kCacheLine - 1) / (2 * kCacheLine);
   GLLM_UNROLL
   for (int pair = quad * kPairs / kStepQuads; pair < (quad + 1) * kPairs / kStepQuads; ++pair) {
     const uint8_t* at = step + (kDistance + 2 * kCacheLine * pair);
     const uint8_t* ahead = at - reinterpret_cast<uintptr_t>(at) % (2 * kPage) / 2;
-    prefetch_line(ahead);
-    prefetch_line(ahead + kPage);
+    GLLM_UNROLL
+    for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
+      prefetch_line(ahead + row_tile * row_tile_stride);
+      prefetch_line(ahead + row_tile * row_tile_stride + kPage);
+    }
   }
 }
 

@@ -45,10 +45,7 @@ class PackedPanel {
 
   void prefetch(int step, int quad) const {
     constexpr int step_bytes = kPackedTileBytes / kSteps;
-    GLLM_UNROLL
-    for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-      prefetch_stream<step_bytes>(packed_tile_ + row_tile * row_tile_stride_ + step * step_bytes, quad);
-    }
+    prefetch_stream<step_bytes, RowTiles>(packed_tile_ + step * step_bytes, row_tile_stride_, quad);
   }
 
   // The int8 main loop reads the integer form, through this function and the next four.

@@ -10,7 +10,7 @@ inline Floats silu(Floats x) { return x / (1.0f + fast_exp(at_most(89.0f, -x)));
 
 // Near zero 1 - e^-2x cancels, and Taylor's series takes over.
 inline Floats hyperbolic_tangent(Floats x) {
-  const Floats size = magnitude(x), small = exp_nonpositive(-2.0f * size);
+  const Floats size = magnitude(x), small = fast_exp(-2.0f * size);
   const Floats series = size * polynomial(x * x, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835);
   const Floats result = size < 0.25f ? series : (1.0f - small) / (1.0f + small);
   return as<Floats>(as<Words>(result) | (as<Words>(x) & 0x80000000));
@@ -38,6 +38,7 @@ template <Function F, DType Type>
   for (int64_t row = 0; row < call.rows; ++row) {
     const Row<Type> a(call.a, row), b(call.b, row), out(call.out, row);
     for_each_vector(call.columns, [&](Slice slice) {
+      out.prefetch(slice);
       out.set(slice, evaluate<F>(factor, a[slice], is_binary(F) ? b[slice] : Floats{}));
     });
   }

@@ -23,6 +23,10 @@ class Row {
 
   Floats operator[](Slice slice) const { return load_floats(array_, type(), first_ + slice.first, slice.count); }
   void set(Slice slice, Floats x) const { store_floats(array_, type(), first_ + slice.first, slice.count, x); }
+  // Asks early for a line that set() will write.
+  void prefetch(Slice slice) const {
+    __builtin_prefetch(static_cast<uint8_t*>(array_) + (first_ + slice.first) * element_bytes(type()) + 1024, 1);
+  }
 
  private:
   DType type() const { return Type == kAnyType ? type_ : Type; }

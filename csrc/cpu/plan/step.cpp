@@ -114,7 +114,8 @@ void Workspace::reserve_tokens(const Plan& plan, int64_t tokens, int threads) {
       blocks = std::max(blocks, 2 * groups);
     }
   }
-  packed_activations.reserve(packed_bytes);
+  if (packed_activations.reserve(packed_bytes) && tokens > 1)
+    ask_for_huge_pages(packed_activations.data(), packed_bytes);
   matmul_scratch.reserve(threads * McBlock::kMaxScratchBytes);
   matmul_lists.resize(threads);
   for (MatmulList& list : matmul_lists) list.reserve(blocks);

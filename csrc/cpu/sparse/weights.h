@@ -38,9 +38,9 @@ class SparsePanel {
   void prefetch(int step, int quad) const {
     constexpr int step_bytes = kPackedTileBytes / kSteps;
     constexpr int steps_ahead = 4096 / step_bytes + 1;
+    prefetch_stream<step_bytes, RowTiles>(packed_tile_ + step * step_bytes, next_.row_tile_stride, quad);
     GLLM_UNROLL
     for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-      prefetch_stream<step_bytes>(packed_tile_ + row_tile * next_.row_tile_stride + step * step_bytes, quad);
       if (quad == 0) prefetch_line(metadata_of(step + steps_ahead, row_tile));
     }
   }
