@@ -55,8 +55,8 @@ def _gemm(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _gemv(a: Tensor, x: Tensor, out: Tensor) -> None:
-    if a.is_cpu and a.is_contiguous() and not a.is_neg() and shortcuts.has_long_rows(a):
-        backend_of(a).reduce("gemv", a, x.resolve_neg().contiguous(), out)
+    if a.is_cpu and a.is_contiguous() and shortcuts.has_long_rows(a):
+        backend_of(a).reduce("gemv", a.resolve_neg(), x.resolve_neg().contiguous(), out)
     elif x.numel():
         torch.mv(_matrix(a), x, out=out.view(-1))
     else:  # torch.mv would leave `out` as it is.
