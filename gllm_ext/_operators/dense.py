@@ -1,9 +1,10 @@
-"""Matmuls of float matrices. They use torch's GEMM, or `linear` where its fused epilogue is faster or needed."""
+"""Matmuls of float matrices. They use torch's GEMM, or our own kernels where those are faster or needed."""
 
 import torch
 from torch import Size, Tensor
 
 from gllm_ext._backends import Weight, backend_of
+from gllm_ext._backends.cpu import backend as cpu_backend
 from gllm_ext._core.options import ACTIVATION_FUNCTIONS, FORMAT_OF_DTYPE, check_activation
 from gllm_ext._formats.parts.bitstream import as_bytes
 from gllm_ext._operators import shortcuts
@@ -55,8 +56,8 @@ def _gemm(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _gemv(a: Tensor, x: Tensor, out: Tensor) -> None:
-    if a.is_cpu and a.is_contiguous() and shortcuts.has_long_rows(a):
-        backend_of(a).reduce("gemv", a.resolve_neg(), x.resolve_neg().contiguous(), out)
+    if backend_of(a) is cpu_backend and a.is_contiguous() and shortcuts.has_long_rows(a):
+        cpu_backend.reduce("gemv", a.resolve_neg(), x.resolve_neg().contiguous(), out)
     elif x.numel():
         torch.mv(_matrix(a), x, out=out.view(-1))
     else:  # torch.mv would leave `out` as it is.

@@ -8,6 +8,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from gllm_ext._backends import BACKENDS
+from gllm_ext._backends.cpu import backend as cpu_backend
 from gllm_ext._backends.registry import autocast_type_of
 from gllm_ext._core.torch_compat import (
     any_requires_grad,
@@ -84,6 +85,7 @@ class Operator(Generic[Result]):
             and self._shortcut
             and out is None
             and first.is_cpu
+            and BACKENDS["cpu"] is cpu_backend  # The emulators put a GPU's back end there.
             and first.is_contiguous()
             and not first.is_neg()
         ):
