@@ -13,7 +13,20 @@ from pathlib import Path
 import numpy as np
 
 # Streams for each thread, and bytes prefetched ahead. Which is best differs between processors.
-READ_PATTERNS = [(1, 1024), (1, 4096), (2, 512), (2, 1024), (2, 2048), (3, 768), (4, 0), (4, 512), (8, 0)]
+READ_PATTERNS = [
+    (1, 1024),
+    (1, 4096),
+    (2, 512),
+    (2, 1024),
+    (2, 2048),
+    (3, 768),
+    (4, 0),
+    (4, 512),
+    (8, 0),
+    (8, 512),
+    (8, 1024),
+    (16, 0),
+]
 
 
 def seconds(run: Callable[[], object]) -> float:

@@ -9,17 +9,20 @@ namespace gllm::cpu::GLLM_ISA {
 
 using PackActivations = decltype(MatmulKernels::pack_activations);
 
-// Where dequantizing is cheap, repeating it for each mr tile beats a dequantized panel up to about twelve tokens.
-// A grid's lookups are worth doing only once.
+// Up to this many tokens, dequantizing again for each mr tile beats a dequantized panel. That is cheap for floats, and
+// a grid's lookups are worth doing only once.
+consteval int max_streamed_tokens(const Encoding& encoding) {
+  if (encoding.is_integer()) return encoding.is_grid() ? kStreamedMr : 12;
+  return (encoding[Field::code].bits == 8 ? 3 : 4) * kStreamedMr;
+}
+
 template <const Layout& L, class Mainloop, class Panel, int PanelMr, bool IsCheap>
 constexpr MatmulKernels make_kernels(PackActivations pack_activations) {
   return {.pack_activations = pack_activations,
           .activation_step_bytes = sizeof(typename Mainloop::Activations),
           .one_token = make_microkernels<Mainloop, PackedPanel<L, IsCheap ? 2 : kPanelRowTiles>, 1>(),
           .few_tokens = make_microkernels<Mainloop, PackedPanel<L, kPanelRowTiles>, IsCheap ? kStreamedMr : 0>(),
-          .max_streamed_tokens = !IsCheap               ? 1
-                                 : L.encoding.is_grid() ? kStreamedMr
-                                                        : 12,
+          .max_streamed_tokens = IsCheap ? max_streamed_tokens(L.encoding) : 1,
           .dequantize_panel = dequantize_panel<PackedPanel<L, kPanelRowTiles>, typename Panel::Step>,
           .panel_step_bytes = sizeof(typename Panel::Step),
           .panel = make_microkernels<Mainloop, Panel, PanelMr>()};

@@ -14,19 +14,21 @@ inline void prefetch_line(const uint8_t* at) {
 
 // A kernel that reads StepBytes at `step` calls this for each quad, because bursts of prefetches stall.
 //
-// While it reads two pages in turn, the next two are prefetched side by side. The hardware prefetcher runs ahead in
-// each page by itself, so this doubles its streams.
+// While it reads a few pages in turn, as many later ones are prefetched side by side. The hardware prefetcher runs
+// ahead in each page by itself, so this multiplies its streams. More pages waste more at the end of a matrix, so only
+// wide weights get four.
 template <int StepBytes, int RowTiles>
 inline void prefetch_stream(const uint8_t* step, int64_t row_tile_stride, int quad) {
-  constexpr int kPage = 4096, kDistance = 6144, kPairs = (StepBytes + 2 * kCacheLine - 1) / (2 * kCacheLine);
+  constexpr int kPage = 4096, kPages = StepBytes >= 1024 ? 4 : 2, kDistance = kPages * kPage - kPage / 2;
+  constexpr int kRoundBytes = kPages * kCacheLine, kRounds = (StepBytes + kRoundBytes - 1) / kRoundBytes;
   GLLM_UNROLL
-  for (int pair = quad * kPairs / kStepQuads; pair < (quad + 1) * kPairs / kStepQuads; ++pair) {
-    const uint8_t* at = step + (kDistance + 2 * kCacheLine * pair);
-    const uint8_t* ahead = at - reinterpret_cast<uintptr_t>(at) % (2 * kPage) / 2;
+  for (int round = quad * kRounds / kStepQuads; round < (quad + 1) * kRounds / kStepQuads; ++round) {
+    const uint8_t* at = step + (kDistance + kRoundBytes * round);
+    const uint8_t* ahead = at - reinterpret_cast<uintptr_t>(at) % (size_t{kPages} * kPage) * (kPages - 1) / kPages;
     GLLM_UNROLL
     for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-      prefetch_line(ahead + row_tile * row_tile_stride);
-      prefetch_line(ahead + row_tile * row_tile_stride + kPage);
+      GLLM_UNROLL
+      for (int page = 0; page < kPages; ++page) prefetch_line(ahead + row_tile * row_tile_stride + page * kPage);
     }
   }
 }
