@@ -41,6 +41,7 @@ void multiply(Vector& sum, Vector a, Vector b) {
 
 constexpr int kChains = 12;
 constexpr int kLine = 64;
+constexpr int64_t kPage = 4096;
 volatile int64_t sink;
 
 }  // namespace
@@ -62,18 +63,23 @@ extern "C" double multiply_bytes(int64_t rounds, int threads) {
   return 2.0 * sizeof(Vector) * kChains * static_cast<double>(rounds) * threads;
 }
 
-// Brings in every cache line, with each thread reading `streams` places at once and prefetching `ahead` bytes.
-extern "C" void read_lines(const char* data, int64_t bytes, int streams, int ahead, int threads) {
-  const int64_t length = bytes / threads / streams / kLine * kLine;
+// Brings in every cache line, with each thread reading `streams` places at once. It prefetches `ahead` bytes, and
+// spreads those prefetches over `pages` pages side by side, as the kernels do.
+extern "C" void read_lines(const char* data, int64_t bytes, int streams, int ahead, int pages, int threads) {
+  const int64_t length = bytes / threads / streams / (pages * kPage) * (pages * kPage);
 #pragma omp parallel num_threads(threads)
   {
     const char* first = data + length * streams * omp_get_thread_num();
     int64_t sum = 0;
-    for (int64_t offset = 0; offset < length; offset += kLine) {
-      for (int stream = 0; stream < streams; ++stream) {
-        const char* line = first + stream * length + offset;
-        if (ahead > 0) __builtin_prefetch(line + ahead);
-        sum += *line;
+    for (int64_t window = 0; window < length; window += pages * kPage) {
+      for (int64_t offset = 0; offset < kPage; offset += kLine) {
+        for (int page = 0; page < pages; ++page) {
+          for (int stream = 0; stream < streams; ++stream) {
+            const char* start = first + stream * length + window;
+            if (ahead > 0) __builtin_prefetch(start + page * kPage + offset + ahead);
+            sum += start[offset * pages + page * kLine];
+          }
+        }
       }
     }
     sink = sum;

@@ -12,20 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-# Streams for each thread, and bytes prefetched ahead. Which is best differs between processors.
+# Streams for each thread, bytes prefetched ahead, and pages prefetched at once. The best differs between processors.
 READ_PATTERNS = [
-    (1, 1024),
-    (1, 4096),
-    (2, 512),
-    (2, 1024),
-    (2, 2048),
-    (3, 768),
-    (4, 0),
-    (4, 512),
-    (8, 0),
-    (8, 512),
-    (8, 1024),
-    (16, 0),
+    *((1, 1024, 1), (1, 4096, 1), (2, 512, 1), (2, 1024, 1), (2, 2048, 1), (3, 768, 1), (4, 0, 1), (4, 512, 1)),
+    *((8, 0, 1), (8, 512, 1), (2, 8192, 2), (2, 16384, 4), (1, 32768, 8)),
 ]
 
 
@@ -68,7 +58,7 @@ class Ceilings:
         """Bytes a second."""
         return self._buffer.size / self._read_seconds(self._pattern)
 
-    def _read_seconds(self, pattern: tuple[int, int]) -> float:
+    def _read_seconds(self, pattern: tuple[int, int, int]) -> float:
         where = ctypes.c_void_p(self._buffer.ctypes.data), ctypes.c_int64(self._buffer.size)
         return seconds(lambda: self._library.read_lines(*where, *pattern, self._threads))
 
