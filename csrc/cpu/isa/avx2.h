@@ -138,32 +138,22 @@ struct Dot<DotKind::narrow> {
   }
 };
 
-template <>
-struct Dot<DotKind::wide> {
-  static constexpr int kMr = 5;
+// The other kinds widen each product. vpmaddubsw saturates on full unsigned bytes, so weights of that range stay signed
+// and their signs move to the activations.
+template <DotKind Kind>
+struct Dot {
+  static constexpr int kMr = Kind == DotKind::wide ? 5 : 4;
   __m256i sum;
 
   static int32_t compensation(int low_half, int high_half) { return low_half + high_half; }
   void start(int32_t compensation) { sum = _mm256_set1_epi32(compensation); }
   void add(Words weights, const int8_t* values, int quad) {
-    add_products(as<__m256i>(weights), as<__m256i>(splat(load<uint32_t>(values + 4 * quad))));
-  }
-  void add_products(__m256i unsigned_bytes, __m256i signed_bytes) {
-    const __m256i pairs = _mm256_maddubs_epi16(unsigned_bytes, signed_bytes);
+    const auto w = as<__m256i>(weights), x = as<__m256i>(splat(load<uint32_t>(values + 4 * quad)));
+    const __m256i pairs = Kind == DotKind::wide ? _mm256_maddubs_epi16(w, x)
+                                                : _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
     sum = in_register(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
   }
   Ints total() const { return as<Ints>(sum); }
-};
-
-// vpmaddubsw saturates on full unsigned bytes, so these weights stay signed and their signs move to the activations.
-template <>
-struct Dot<DotKind::with_signs> : Dot<DotKind::wide> {
-  static constexpr int kMr = 4;
-
-  void add(Words weights, const int8_t* values, int quad) {
-    const auto signs = as<__m256i>(weights), x = as<__m256i>(splat(load<uint32_t>(values + 4 * quad)));
-    add_products(_mm256_abs_epi8(signs), _mm256_sign_epi8(x, signs));
-  }
 };
 
 #endif
