@@ -1,5 +1,6 @@
 """`gllm-ext chat`, and the options that it shares with `generate`."""
 
+import contextlib
 import io
 import json
 import os
@@ -147,8 +148,13 @@ def test_a_terminal_edits_lines_and_survives_ctrl_c(source, tmp_path):
             process.send_signal(signal.SIGINT)
             os.write(ours, b"\n")  # If the signal came between two of readline's waits, this ends the second.
             read_until(b"leaves.\r\n> ")
-            os.write(ours, b"\x04")
-            assert process.wait(60) == 0
+            # The terminal drops a Ctrl-D that comes between two prompts, so it is repeated.
+            for _ in range(60):
+                os.write(ours, b"\x04")
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                    break
+            assert process.poll() == 0
         finally:
             process.kill()
     assert history.read_text().splitlines()[:2] == ["earlier", "an earlier"]
