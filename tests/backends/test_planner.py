@@ -83,7 +83,7 @@ def test_the_native_module_takes_every_gemm_that_the_planner_compares(sm):
             tile = plan._family, plan.input, False, plan.tile[0], plan.stages
             choices = *tile, plan.split_k, plan.cluster, target.architecture.sm_count, False
             floats = cuda.native().gemm_workspace(tokens, format, rows, columns, choices)
-            has_reduce_pass = plan.split_k > 1 and (plan.unit != "wgmma" or plan.cluster == 1)
+            has_reduce_pass = plan.split_k > 1 and plan.cluster == 1
             assert floats == has_reduce_pass * plan.split_k * tokens * rows
 
 
@@ -102,13 +102,24 @@ def test_a_larger_matrix_never_costs_less(sm):
         assert costs == sorted(costs)
 
 
-def test_without_clusters_no_plan_has_one(monkeypatch):
-    def clusters():
-        return {explain("q4_k", tokens, *shape, arch="sm_90").cluster for tokens in (16, 512) for shape in SHAPES}
+@each_sm
+def test_every_format_gets_a_tile_that_is_less_than_half_empty(sm):
+    weight_only = [(format, "exact") for format in (*FORMATS, "f16_2of4", "nvfp4_2of4")]
+    narrow = [(name, name) for name in ("int8", "int4", "fp8_e4m3", "mxfp4", "nvfp4")]
+    for (format, precision), tokens in itertools.product(weight_only + narrow, (17, 33)):
+        plan = explain(format, tokens, 4096, 4096, precision=precision, arch=f"sm_{sm}")
+        assert "cublas" in plan.kernel or tokens <= plan.tile[0] < 2 * tokens, (format, precision)
 
-    assert clusters() > {1}
+
+@each_sm
+def test_clusters_add_up_split_k_from_sm90_unless_they_are_switched_off(monkeypatch, sm):
+    def clusters():
+        plans = (explain("q4_k", tokens, *shape, arch=f"sm_{sm}") for tokens in (16, 512) for shape in SHAPES)
+        return {(plan.cluster, plan.split_k) for plan in plans if plan.cluster > 1}
+
+    assert any(cluster == split_k for cluster, split_k in clusters()) == (sm >= 90)
     monkeypatch.setenv("GLLM_CUDA_CLUSTERS", "0")
-    assert clusters() == {1}
+    assert clusters() == set()
 
 
 def test_no_estimate_beats_the_h100s_data_sheet():

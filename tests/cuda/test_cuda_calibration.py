@@ -34,20 +34,20 @@ def launch_formats(card, formats, monkeypatch):
         card.run(launch_all_but_gemms, make(format)[0] if format == "squeeze4" else random_weight(format, 1, 256)[0])
 
 
-def launch_narrow_and_sparse(card, gemms):
-    for gemm in gemms:
+def launch_narrow_and_sparse(card, kernels):
+    for gemm in kernels:
         weight = weight_in(gemm.format, 1, 1)[0]
         gemm.run(card, torch.ones(1, weight.shape[1], dtype=gemm.dtype), weight)
 
 
 def launch_main_loops(card, family):
     """Between formats they differ only in dequantizing, which has no such forms, and in dense or packed."""
-    for format in ("q4_k", "f16"):
-        for gemm in distinct_kernels(card.target, family, format):
-            x, weight = torch.ones(1, 512, dtype=gemm.dtype), random_weight(format, 136, 512)[0]
-            gemm.run(card, x, weight, parts=2)
-            if gemm.family.is_persistent:
-                gemm.run(card, x, weight, cluster=gemm.cluster_size(1))
+    dense = {gemm.input: gemm for gemm in distinct_kernels(card.target, family, "f16")}
+    for gemm in (*distinct_kernels(card.target, family, "q4_k"), *dense.values()):
+        x, weight = torch.ones(1, 512, dtype=gemm.dtype), random_weight(gemm.format, 136, 512)[0]
+        gemm.run(card, x, weight, parts=2, cluster=gemm.cluster_size(2))
+        if gemm.family.is_persistent:
+            gemm.run(card, x, weight, cluster=gemm.cluster_size(1))
 
 
 def launch_small_operators_of_plans(card):

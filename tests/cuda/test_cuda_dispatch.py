@@ -56,9 +56,8 @@ def test_the_launch_is_the_one_that_explain_shows(emulated, tokens, rows, column
     plan = plan_for(emulated.target, "q4_0", tokens, rows, columns, torch.float16)
     names = launched(emulated, "q4_0", tokens, rows, columns)
     launch = emulated.gpu.launches[1]
-    reduces_in_cluster = plan.unit == "wgmma" and plan.cluster > 1
     assert (plan.split_k > 1) >= (columns == 8192)
-    assert (names[-1] == "splitk_reduce") == (plan.split_k > 1 and not reduces_in_cluster)
+    assert (names[-1] == "splitk_reduce") == (plan.split_k > 1 and plan.cluster == 1)
     static_bytes = 32 if names[0] == "persistent_gemv" else 0
     assert (launch.block[0], launch.shared_bytes - static_bytes, max(launch.cluster[0], 1)) == (
         plan.threads,

@@ -12,7 +12,7 @@ from gllm_ext import QuantizedTensor
 from gllm_ext._formats.info import LAYOUTS
 from support.blocks import FORMATS, expected_weights, random_bytes, random_weight
 from support.cards import MAIN_SM, EmulatedCard, emulated_params, on_sms, sweep
-from support.gemms import Loop, distinct_kernels, gemms
+from support.gemms import Loop, distinct_kernels, gemms, loops_of
 from support.products import ACTIVATIONS, TF32_TOLERANCES, assert_close, awkward_columns
 
 REAL = [pytest.param(unit, marks=pytest.mark.gpu) for unit in ("real", "real-mma", "real-wmma")]
@@ -100,12 +100,14 @@ def test_uneven_splits_of_k(loop):
     loop.check(loop.gemms("q5_0")[0], 7, 36, 6 * 256 + 32, torch.randn(36), "silu", parts=3)
 
 
+@loops_of(90, 100, 120)
 @pytest.mark.parametrize(("tile", "parts", "columns"), [(16, 8, 8), (32, 3, 7), (64, 5, 5), (256, 2, 2)])
+@pytest.mark.each_sm
 def test_a_cluster_adds_up_its_splits_to_the_same_bits_as_the_second_kernel(loop, tile, parts, columns):
-    if loop.family.unit != "wgmma":
-        pytest.skip("only wgmma adds up splits in a cluster")
-    (gemm,) = (gemm for gemm in loop.gemms("q4_k", torch.bfloat16) if gemm.tile_config.tokens == tile)
-    tokens, rows = (tile + 3, 131) if tile == 16 else (tile - 5, 36)
+    """Each GPU takes its largest tile up to that size, with the fewest stages, which the sums must fit into."""
+    fitting = (gemm for gemm in loop.gemms("q4_k", torch.bfloat16) if gemm.tile_config.tokens <= tile)
+    gemm = max(fitting, key=lambda gemm: gemm.tile_config.tokens)
+    tokens, rows = (tile + 3, 131) if tile == 16 else (gemm.tile_config.tokens - 5, gemm.tile_config.rows - 92)
     weight, floats = random_weight("q4_k", rows, 256 * columns)
     x, bias = torch.randn(tokens, 256 * columns, dtype=gemm.dtype), torch.randn(rows)
     expected = gemm.run(next(loop.cards()), x, weight, bias, "silu", parts)
@@ -114,11 +116,17 @@ def test_a_cluster_adds_up_its_splits_to_the_same_bits_as_the_second_kernel(loop
         assert torch.equal(gemm.run(card, x, weight, bias, "silu", parts, cluster=parts), expected)
 
 
+def test_a_gpu_without_clusters_refuses_one():
+    card, weight = EmulatedCard(89), random_weight("q4_k", 16, 512)[0]
+    gemm = gemms(card.target, card.target.families[0], "q4_k")[0]
+    with pytest.raises(ValueError, match="clusters need SM90"):
+        gemm.run(card, torch.ones(9, 512).half(), weight, parts=2, cluster=2)
+
+
+@loops_of(90)
 @pytest.mark.parametrize(("tile", "dtype"), [(16, torch.float16), (64, torch.bfloat16), (256, torch.bfloat16)], ids=str)
 def test_tma_stores_a_16_bit_result_up_to_its_edges(loop, tile, dtype):
     """Rows of y are whole vectors, but end within a warp's row tile. A block has several work tiles."""
-    if loop.family.unit != "wgmma":
-        pytest.skip("only wgmma stores by TMA")
     (gemm,) = (gemm for gemm in loop.gemms("q4_k", dtype) if gemm.tile_config.tokens == tile)
     loop.check(gemm, tile + 5, 200, 256, torch.randn(200, dtype=dtype), sm_count=1)
 
@@ -142,11 +150,10 @@ def test_weights_are_rounded_at_most_three_times_over_the_types_range(loop, form
         assert ((actual - floats[:, ::3]).abs() <= 3 * rounding * sizes[:, ::3] + floor).all(), gemm
 
 
+@loops_of(80, 89, 90, 100, 120)
 @pytest.mark.parametrize("format", ["q4_0", "q4_1", "q2_k", "q4_k", "q5_k", "q6_k", "q8_0", "int4"])
 def test_weights_in_bf16_are_as_close_as_if_rounded_once(loop, format):
     """Rounding a scale or an offset first would add a quarter or more. The rows' means move the offsets about."""
-    if torch.bfloat16 not in loop.family.types:
-        pytest.skip("this loop has no bf16")
     weight = gllm_ext.quantize(torch.randn(32, 256) + torch.linspace(-4, 4, 32)[:, None], format)
     gemm, floats = loop.gemms(weight._layout, torch.bfloat16)[0], weight.dequantize()[:, ::7]
     actual = gemm.run(next(loop.cards()), torch.eye(256, dtype=torch.bfloat16)[::7], weight).T

@@ -16,7 +16,7 @@ from gllm_ext._formats.layouts import SPARSE_LAYOUTS, value_layout
 from support import rounding
 from support.blocks import assert_same_bits
 from support.cards import emulated_params
-from support.gemms import NARROW_INPUTS, Loop, distinct, gemm_name, narrow_and_sparse_gemms, one_of_each_input
+from support.gemms import NARROW_INPUTS, Loop, distinct, gemm_name, loops_of, narrow_and_sparse_gemms, one_of_each_input
 from support.narrow import FORMAT_OF_SPARSE_LAYOUT, uneven, weight_in
 from support.products import ACTIVATIONS, TOLERANCES, assert_close
 
@@ -100,6 +100,19 @@ def test_several_tiles_for_each_block(loop, parts, cluster, sm_count):
         loop.check(gemm, *sizes, parts=parts, cluster=min(cluster, gemm.cluster_size(parts)), sm_count=sm_count)
 
 
+@loops_of(90, 100, 120)
+@pytest.mark.slow
+@pytest.mark.each_sm
+def test_the_smallest_tiles_with_split_k_in_a_cluster(loop):
+    """Each of two tiles of tokens has its own scales, which on SM100 fill only a part of a stage."""
+    wanted = {("fp8_e4m3", False), ("nvfp4", False), ("f16", True)}
+    for largest in loop.one_of_each_input(lambda gemm: (gemm.input, bool(value_layout(gemm.format))) in wanted):
+        gemm = next(gemm for gemm in loop.gemms() if (gemm.format, gemm.input) == (largest.format, largest.input))
+        assert gemm.tile_config.tokens <= 32
+        columns = 1400 if value_layout(gemm.format) else 700
+        loop.check(gemm, gemm.tile_config.tokens + 3, 20, columns, bias=torch.randn(20), parts=3, cluster=3)
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
 def test_random_shapes_types_and_epilogues(loop, seed):
@@ -145,9 +158,8 @@ def every_code_under_every_scale(format, is_sparse):
 
 @pytest.mark.each_sm
 def test_all_sixteen_fp4_codes_and_every_finite_scale_byte(loop):
-    kernels = distinct(
-        loop.gemms(lambda gemm: gemm.input in BLOCK_SCALED and "fp4" in gemm.format and gemm.format != "_fp4x128")
-    )
+    kernels = loop.gemms(lambda gemm: gemm.input in BLOCK_SCALED and "fp4" in gemm.format and gemm.format != "_fp4x128")
+    kernels = {(gemm.format, gemm.input): gemm for gemm in kernels}.values()
     assert len(kernels) == 5 * ("mxfp4" in DENSE_INPUTS[loop.target.architecture.sm])
     for gemm in kernels:
         weight, floats = every_code_under_every_scale(

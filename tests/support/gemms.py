@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 
 import gllm_ext
@@ -25,6 +26,7 @@ class Gemm:
     format: str
     input: str
     tile_config: _native.TileConfig
+    has_clusters: bool  # on its GPU
 
     def __repr__(self):
         config = self.tile_config
@@ -51,7 +53,7 @@ class Gemm:
 
     def cluster_size(self, parts):
         """Of the clusters that it can have with so many splits of K, or 1. Multicast needs pairs of row blocks."""
-        if self.tile_config.can_reduce_in_cluster and parts > 1:
+        if self.has_clusters and self.tile_config.can_reduce_in_cluster and parts > 1:
             return parts
         return 2 if self.tile_config.can_multicast else 1
 
@@ -70,7 +72,7 @@ class Gemm:
             y = card.run(lambda *given: gllm_ext.linear(*given, **options), x, weight, bias)
         if hasattr(card, "gpu"):
             first = ["pack_activations"] if self.input in NARROW_INPUTS else ["tf32"] * (self.input == "tf32")
-            has_reduce_pass = parts > 1 and (cluster == 1 or unit != "wgmma")
+            has_reduce_pass = parts > 1 and cluster == 1
             names = first + [unit] + ["splitk_reduce"] * has_reduce_pass
             assert card.kernels()[-len(names) :] == [f"{name}_kernel" for name in names]
             launch = card.gpu.launches[-2 if has_reduce_pass else -1]
@@ -102,10 +104,18 @@ class Loop:
             yield from (EmulatedCard(self.sm, late=late, seed=int(late), **options) for late in (False, True))
 
 
+def loops_of(*sms):
+    """Gives a test's `loop` these GPUs alone: emulated, and the real one if it is among them."""
+    params = [pytest.param(sm, id=f"sm_{sm}") for sm in sms]
+    if torch.cuda.is_available() and RealCard().target.architecture.sm in sms:
+        params.append(pytest.param("real", marks=pytest.mark.gpu))
+    return pytest.mark.parametrize("loop", params, indirect=True)
+
+
 def _gemms(target, family, format, inputs):
     kept = value_layout(format)
     return [
-        Gemm(family, format, input, tile_config)
+        Gemm(family, format, input, tile_config, target.architecture.has_clusters)
         for input in inputs
         for tile_config in _native.gemm_tile_configs(family.name, kept or format, input, bool(kept))
         if tile_config.shared_bytes <= target.architecture.smem_per_block

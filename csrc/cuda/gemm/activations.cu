@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (shape.is_for_tmem) place = place % kLanes * 4 + place / kLanes;
   // Returns where one of the token's `count` scales goes.
   const auto scale_index = [&](uint32_t index, uint32_t count) {
-    return (uint64_t{tile} * count + index) * shape.tile_tokens + place;
+    return (uint64_t{tile} * count + index) * shape.stage_tokens + place;
   };
 
   const float of_token = scale_of_token(from);

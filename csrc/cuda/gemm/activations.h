@@ -38,6 +38,7 @@ struct PackingShape {
   Grid grid;
   Order order;
   uint32_t tile_tokens;
+  uint32_t stage_tokens;  // A tile has room for the scales of this many tokens.
   // A sub-block has this many block scales, which is 0 if the accumulators are promoted.
   uint32_t sub_block_scales;
   bool has_sums;

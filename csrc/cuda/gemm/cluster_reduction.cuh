@@ -16,29 +16,39 @@ template <TileConfig Config>
 struct alignas(16) ClusterReduction {
   float sums[Config.tokens][Config.epilogue_pitch()];
 
-  // The cluster's barrier counts every thread, so the warps that are no consumers call this.
+  static_assert(sizeof sums == Config.cluster_reduction_bytes());
+
+  // Takes a row tile's accumulators, as mma.sync, wgmma and promotion leave them.
+  __device__ void put(uint32_t tile, const float4 (&acc)[Config.tokens / 8]) {
+    static_for<Config.tokens / 8>(
+        [&]<int I>() { transpose_fragment(acc[I], tile, threadIdx.x % kLanes, sums + 8 * I); });
+  }
+
+  // The cluster's barrier counts every thread, so the warps that are no consumers call this. Any sums that they have
+  // must be written first.
   __device__ static void stand_by() {
     __syncwarp();
     sync::cluster_sync();
     sync::cluster_sync();
   }
 
-  // All consumer warps of the cluster call this once. It first waits for the block's
-  // consumers, so it may lie over the stages of their pipeline.
-  __device__ void store(const GemmParams& params, const WorkTile& work, uint32_t warp,
-                        const float4 (&acc)[Config.tokens / 8]) {
+  // All consumer warps of the cluster call this once. `fill()` must write a thread's sums. It runs after a wait for the
+  // block's consumers, so the sums may lie over the stages of their pipeline.
+  template <class Fill>
+  __device__ void store(const GemmParams& params, const WorkTile& work, Fill fill) {
     using Rows = OutputRows<Config>;
-    static_assert(Rows::kThreads == kLanes);
-    const uint32_t lane = threadIdx.x % kLanes;
-    sync::NamedBarrier(sync::ReservedBarrier::epilogue, kConsumerWarps * kLanes).sync();
-    static_for<Config.tokens / 8>([&]<int I>() { transpose_fragment(acc[I], warp, lane, sums + 8 * I); });
+    constexpr int kThreads = kConsumerWarps * kLanes;
+    sync::NamedBarrier(sync::ReservedBarrier::epilogue, kThreads).sync();
+    fill();
     sync::cluster_arrive();
-    const Rows rows(params, work, lane);
+    const Rows rows(params, work, threadIdx.x);
     sync::cluster_wait();
 
-    const uint32_t tokens = rows.is_empty() ? 0 : work.tokens(params), stride = params.cluster_splits * kConsumerWarps;
+    const uint32_t tokens = rows.is_empty() ? 0 : work.tokens(params);
+    const uint32_t own = threadIdx.x / Rows::kThreads * params.cluster_splits + work.split;
+    const uint32_t stride = kThreads / Rows::kThreads * params.cluster_splits;
 #pragma unroll 1
-    for (uint32_t first = warp * params.cluster_splits + work.split; first < tokens; first += kTokensAtOnce * stride) {
+    for (uint32_t first = own; first < tokens; first += kTokensAtOnce * stride) {
       float4 totals[kTokensAtOnce] = {};
 #pragma unroll 1
       for (uint32_t split = 0; split < params.cluster_splits; split += kSplitsAtOnce) {
@@ -47,7 +57,7 @@ struct alignas(16) ClusterReduction {
           const uint32_t rank = split + I / kTokensAtOnce, token = first + I % kTokensAtOnce * stride;
           if (rank < params.cluster_splits && token < tokens) {
             terms[I / kTokensAtOnce][I % kTokensAtOnce] =
-                ptx::load_from_cluster(sync::shared_address(&sums[token][Rows::first(lane)], rank));
+                ptx::load_from_cluster(sync::shared_address(&sums[token][Rows::first(threadIdx.x)], rank));
           }
         });
         static_for<kSplitsAtOnce * kTokensAtOnce>([&]<int I>() {

@@ -82,7 +82,8 @@ struct Workspace {
   Workspace(const GemmParams& params, const GemmPlan& plan) {
     const GemmTraits& traits = plan.config.traits;
     const int64_t tokens = params.call.tokens;
-    const int64_t padded_tokens = traits.is_low_precision() ? int64_t{params.token_tiles} * params.tile_tokens : 0;
+    const int64_t padded_tokens =
+        traits.is_low_precision() ? int64_t{params.token_tiles} * plan.config.stage_tokens() : 0;
     x_scales = traits.is_low_precision() || traits.input == Input::tf32 ? tokens * params.x_row_bytes / 4 : 0;
     token_scales =
         x_scales + padded_tokens * params.w_blocks * traits.x_blocks_per_w_block() * traits.x_scale_bytes() / 4;
@@ -147,6 +148,7 @@ int64_t gemm_workspace(const Linear& call, const GemmPlan& plan) {
 void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Stream& stream) {
   const TileConfig& config = plan.config;
   GemmParams params = make_params(call, plan);
+  require(plan.cluster == 1 || is_persistent(config.family) || stream.sm() >= 90, "clusters need SM90 or later");
   const Workspace offsets(params, plan);
   float* partials = workspace + offsets.partials;
   convert_activations(params, config, offsets, workspace, stream);
@@ -158,13 +160,13 @@ void gemm(const Linear& call, const GemmPlan& plan, float* workspace, const Stre
   }
 
   Stream::Shape shape = {params.work_tiles, config.threads, config.smem_bytes};
+  shape.cluster = plan.cluster;
   if (is_persistent(config.family)) {
     // A cluster adds up its splits in the pipeline's smem, so each of its blocks has a single work tile.
     if (params.cluster_splits == 1) {
       const int64_t clusters = std::max<int64_t>(int64_t{plan.sm_count} * config.blocks_per_sm / plan.cluster, 1);
       shape.blocks = std::min(shape.blocks, clusters * plan.cluster);
     }
-    shape.cluster = plan.cluster;
     shape.use_pdl = plan.use_pdl;
     stream.launch(instances::persistent_gemm(config), shape, params, map_operands(params, config));
   } else {

@@ -13,7 +13,7 @@ namespace gllm::cuda {
 struct GemmPlan {
   TileConfig config;
   int split_k;
-  // From SM90, clusters of 2 multicast x. But with split-K on SM90, a cluster of split_k blocks adds up the splits.
+  // With split-K, a cluster of split_k blocks adds up the splits. Without it, clusters of 2 multicast x.
   int cluster;
   int sm_count;  // A persistent kernel may take this many SMs.
   bool use_pdl;  // Programmatic dependent launch needs SM90.

@@ -7,6 +7,7 @@
 //
 // Eight warps lie side by side along the rows. So no weight is dequantized twice, and no warp waits for another's
 // weights; in return, every warp reads the whole activation k-block.
+#include "cuda/gemm/cluster_reduction.cuh"
 #include "cuda/gemm/cp_async_pipeline.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/promotion.cuh"
@@ -136,6 +137,17 @@ __global__ void __maxnreg__((kTileConfig<F, Id, In, IsSparse, TileTokens>.regist
     });
   }
 
+#if __CUDA_ARCH__ >= 900
+  if constexpr (Config.can_reduce_in_cluster()) {
+    if (params.cluster_splits > 1) {
+      auto& reduction = *reinterpret_cast<ClusterReduction<Config>*>(smem);
+      return reduction.store(params, work, [&] {
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) reduction.put(warp * kTiles + tile, acc[tile]);
+      });
+    }
+  }
+#endif
   auto& epilogue = *reinterpret_cast<Epilogue<Config>*>(smem);
   epilogue.template store<Config.threads>(params, work, threadIdx.x, [&](uint32_t round) {
 #pragma unroll

@@ -21,6 +21,7 @@ void pack_activations(const Activations& from, const TileConfig& config, const P
   const PackingShape shape = {.grid = grid_of(from.precision),
                               .order = traits.order(),
                               .tile_tokens = static_cast<uint32_t>(config.tokens),
+                              .stage_tokens = static_cast<uint32_t>(config.stage_tokens()),
                               .sub_block_scales = static_cast<uint32_t>(sub_block_scales),
                               .has_sums = traits.has_offsets(),
                               .is_for_tmem = traits.is_block_scaled() && has_tmem(config.family)};

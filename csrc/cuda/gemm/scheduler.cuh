@@ -58,7 +58,8 @@ struct WorkTile {
   // These return the scales of its first activation k-block, and the metadata of one row tile's first weight k-block.
   template <TileConfig Config>
   __device__ const uint8_t* x_scales(const GemmParams& params) const {
-    const uint64_t w_block = uint64_t{first_token / Config.tokens} * params.w_blocks + first_w_block;
+    const uint32_t token_tile = first_token / (has_tmem(Config.family) ? params.tile_tokens : Config.tokens);
+    const uint64_t w_block = uint64_t{token_tile} * params.w_blocks + first_w_block;
     return params.x_scales + w_block * (Config.traits.x_blocks_per_w_block() * Config.x_scale_bytes());
   }
   template <GemmTraits Traits>

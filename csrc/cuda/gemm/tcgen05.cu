@@ -12,6 +12,9 @@
 //
 // With promotion, the accumulator tiles alternate at every k-block. The consumer warps then drain them, since they have
 // the rows' scales, and the last four warps do not exist.
+//
+// If a cluster adds up split-K, whoever has the accumulators writes them to smem, and the consumer warps do the rest.
+#include "cuda/gemm/cluster_reduction.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/promotion.cuh"
 #include "cuda/gemm/tma_pipeline.cuh"
@@ -38,8 +41,13 @@ struct Block {
   using WeightCursor = TmaPipeline<Config>::WeightCursor;
   using ActivationCursor = TmaPipeline<Config>::ActivationCursor;
   using AccCursor = sync::Pipeline<kAccStages>::Cursor;
+  static_assert(sizeof(ClusterReduction<Config>) <=
+                sizeof TmaPipeline<Config>::activation_stages + sizeof TmaPipeline<Config>::weight_stages);
 
-  TmaPipeline<Config> pipeline;
+  union {
+    TmaPipeline<Config> pipeline;
+    ClusterReduction<Config> reduction;
+  };
   Epilogue<Config> epilogue;
   uint8_t row_scale_stages[Config.stages * kScaleWords * kScaleWordBytes + 1];  // The 1 avoids an empty array.
   sync::Pipeline<kAccStages> acc_pipeline;
@@ -97,6 +105,7 @@ struct Block {
         const auto w_block = pipeline.take_w_block(weight, params, work, tile);
         static_for<TmaPipeline<Config>::kXBlocks>([&]<int XBlock>() { publish<XBlock>(w_block, x_block, rows, tile); });
       }
+      if (params.cluster_splits > 1) reduction.store(params, work, [] {});
     });
   }
 
@@ -115,6 +124,7 @@ struct Block {
         ptx::fence_after_barrier();
 #pragma unroll
         for (int first = 0; first < Config.tokens / 8; first += 4) {
+          if (first > 0 && 8 * first >= params.tile_tokens) break;
           Partial<kTraits> fragments[4];
           ptx::load_fragments(rows + acc_column(partial) + 8 * first, fragments);
 #pragma unroll
@@ -136,6 +146,7 @@ struct Block {
         });
       }
       promote();
+      if (params.cluster_splits > 1) return reduction.store(params, work, [&] { reduction.put(tile, acc); });
       epilogue.template store<kConsumerWarps * kLanes>(
           params, work, threadIdx.x, [&](uint32_t round) { epilogue.put(round, tile, threadIdx.x % kLanes, acc); });
     });
@@ -192,14 +203,24 @@ struct Block {
     const ptx::TmemAddress rows = tmem + warp % kEpilogueWarps * kLanes * ptx::kTmemRow;
     AccCursor tile;
     for_each_work_tile(params, [&](const WorkTile& work) {
+      const auto drain = [&](uint32_t first_token, float (*to)[Config.epilogue_pitch()]) {
+        float values[Config.epilogue_tokens];
+        ptx::load_rows(rows + acc_column(tile) + first_token, values);
+#pragma unroll
+        for (int token = 0; token < Config.epilogue_tokens; ++token) to[token][row] = values[token];
+      };
       acc_pipeline.wait(tile);
       ptx::fence_after_barrier();
-      epilogue.template store<kEpilogueWarps * kLanes>(params, work, row, [&](uint32_t round) {
-        float values[Config.epilogue_tokens];
-        ptx::load_rows(rows + acc_column(tile) + round * Config.epilogue_tokens, values);
-#pragma unroll
-        for (int token = 0; token < Config.epilogue_tokens; ++token) epilogue.acc[token][row] = values[token];
-      });
+      if (params.cluster_splits > 1) {
+        // The block's last MMA has ended, so nothing reads the stages under these sums any more.
+#pragma unroll 1
+        for (uint32_t first = 0; first < work.tokens(params); first += Config.epilogue_tokens) {
+          drain(first, reduction.sums + first);
+        }
+      } else {
+        epilogue.template store<kEpilogueWarps * kLanes>(
+            params, work, row, [&](uint32_t round) { drain(round * Config.epilogue_tokens, epilogue.acc); });
+      }
       release_acc(tile);
     });
   }
@@ -249,6 +270,7 @@ __global__ void __launch_bounds__((kTileConfig<Family::sm100, Id, In, IsSparse, 
     if (warp == kActivationWarp) block.pipeline.produce_activations(params, maps.x);
     if (warp == kMmaWarp) block.multiply(params);
   }
+  if (warp >= kConsumerWarps && params.cluster_splits > 1) ClusterReduction<Config>::stand_by();
 
   __syncwarp();
   ptx::fence_before_barrier();

@@ -52,23 +52,22 @@ constexpr bool has_instruction(Family family, GemmTraits traits) {
   return false;
 }
 
-// Every tile is another kernel to compile. On SM90, where a tile's unused tokens take the tensor cores' time, all
-// packed formats get them all; before it, only the 4-bit formats, which gain most from a close fit. Low-precision
-// inputs are fast enough for a few tokens to take a large tile.
+// Returns the most tokens whose accumulators leave a thread the registers for everything else.
+constexpr int max_tile_tokens(Family family, GemmTraits traits) {
+  if (has_tmem(family)) return kTcgen05Tokens;
+  if (family != Family::sm90) return 64;
+  if (traits.is_sparse) return is_dense(traits.format) ? kMaxTileTokens : 128;
+  return traits.bits() == 16 || traits.is_fp8() ? kMaxTileTokens : 128;
+}
+
+// A tile's unused tokens take the tensor cores' time too, so every format has small tiles. Each is another kernel to
+// compile, hence the powers of two. But on SM100 one kernel serves every tile, and promotes 32 tokens at a time.
 constexpr bool has_tile(Family family, GemmTraits traits, int tokens) {
-  if (!traits.is_possible() || !has_instruction(family, traits)) return false;
-  if (has_tmem(family)) {  // With weight-only inputs, one kernel serves every tile.
-    return traits.is_low_precision() ? tokens == kTcgen05Tokens : tokens <= kTcgen05Tokens;
+  if (!traits.is_possible() || !has_instruction(family, traits) || tokens > max_tile_tokens(family, traits)) {
+    return false;
   }
-  if (family == Family::sm90) {
-    if (traits.is_low_precision()) return tokens == 128 || (tokens == 256 && traits.is_fp8() && !traits.is_sparse);
-    if (traits.is_sparse) return tokens == 32 || tokens == 128 || (tokens == 256 && is_dense(traits.format));
-    if (traits.input == Input::tf32) return tokens == 128;
-    return is_dense(traits.format) ? tokens == 64 || tokens == 256 : (tokens & (tokens - 1)) == 0;
-  }
-  if (traits.is_low_precision() || traits.input == Input::tf32) return tokens == 64;
-  const bool is_four_bit = traits.encoding()[Field::code].bits == 4;
-  return tokens == 16 || tokens == 64 || (is_four_bit && !traits.is_sparse && tokens == 32);
+  if (has_tmem(family)) return tokens % (traits.is_promoted() ? 32 : kTokenMultiple) == 0;
+  return (tokens & (tokens - 1)) == 0;
 }
 
 struct TileConfig {
@@ -87,14 +86,18 @@ struct TileConfig {
 
   // Blocks that share an SM have so few tokens that multicasting them would save nothing.
   constexpr bool can_multicast() const { return is_persistent(family) && blocks_per_sm == 1; }
-  constexpr bool can_reduce_in_cluster() const { return family == Family::sm90; }
+  // That also takes a GPU with clusters, which the families of mma.sync do not imply.
+  constexpr bool can_reduce_in_cluster() const { return family >= Family::sm80; }
+  // A stage of activations has room for this many tokens.
+  constexpr int stage_tokens() const { return has_tmem(family) ? kTcgen05Tokens : tokens; }
   constexpr int warp_tiles() const { return rows / kTileRows / kConsumerWarps; }
-  constexpr int x_scale_bytes() const { return tokens * traits.x_scale_bytes(); }  // per stage
+  constexpr int x_scale_bytes() const { return stage_tokens() * traits.x_scale_bytes(); }  // per stage
   // Without TMA's swizzle, this padding avoids bank conflicts.
   constexpr int padded_pitch() const { return traits.x_block_bytes() + kVectorBytes; }
   // This is in floats. The padding gives each lane its own bank.
   constexpr int epilogue_pitch() const { return rows + 4; }
   constexpr int epilogue_bytes() const { return epilogue_tokens * epilogue_pitch() * 4; }
+  constexpr int cluster_reduction_bytes() const { return tokens * epilogue_pitch() * 4; }
 };
 
 // This configures SM70 to SM89, and SM120. Only with cp.async are there more than two stages.
@@ -111,7 +114,8 @@ constexpr TileConfig warp_tile_config(Family family, GemmTraits traits, int toke
   const int main_loop_bytes =
       (stages * tokens + dequantized_rows) * config.padded_pitch() + stages * config.x_scale_bytes() +
       config.weight_stages * config.rows / kTileRows * (traits.w_block_bytes() + traits.metadata_bytes());
-  config.smem_bytes = std::max(main_loop_bytes, config.epilogue_bytes());
+  config.smem_bytes = std::max(
+      main_loop_bytes, config.can_reduce_in_cluster() ? config.cluster_reduction_bytes() : config.epilogue_bytes());
   return config;
 }
 
@@ -126,11 +130,11 @@ constexpr int stage_columns(GemmTraits traits) {
 }
 
 // Gives a persistent block up to `most_stages` of activations, and fills the rest of its share of smem with weights.
-constexpr TileConfig with_stages(TileConfig config, int stage_tokens, int most_stages) {
+constexpr TileConfig with_stages(TileConfig config, int most_stages) {
   constexpr int kSmBytes = 228 << 10, kReservedBytes = 1 << 10, kBarrierBytes = 1 << 10;
   const GemmTraits& traits = config.traits;
   // Block scales pass through shared memory for both operands.
-  const int x_stage = config.stage_x_blocks * stage_tokens *
+  const int x_stage = config.stage_x_blocks * config.stage_tokens() *
                       (traits.x_block_bytes() + (traits.is_block_scaled() ? 2 : 1) * traits.x_scale_bytes());
   const int w_blocks = kConsumerWarps * (traits.w_block_bytes() + traits.metadata_bytes());
   const int fixed = kBarrierBytes + static_cast<int>(round_up(config.epilogue_bytes(), kSwizzleAlignment));
@@ -148,7 +152,7 @@ constexpr TileConfig wgmma_tile_config(GemmTraits traits, int tokens) {
                       .threads = (kConsumerWarps + 4) * kLanes,
                       .registers = 168,
                       .epilogue_tokens = std::min(tokens, 32)};
-  if (traits.bits() != 16 || traits.is_sparse || is_dense(traits.format)) return with_stages(alone, tokens, 8);
+  if (traits.bits() != 16 || traits.is_sparse || is_dense(traits.format)) return with_stages(alone, 8);
 
   // A stage's barriers cost a warp as many instructions however few tokens it has, so a small tile has long stages.
   alone.stage_x_blocks = std::clamp(128 / tokens, 1, traits.x_blocks_per_w_block());
@@ -158,9 +162,9 @@ constexpr TileConfig wgmma_tile_config(GemmTraits traits, int tokens) {
   shared.blocks_per_sm = 2;
   shared.registers = 80;
   shared.epilogue_tokens = kTokenMultiple;
-  shared = with_stages(shared, tokens, 3);
+  shared = with_stages(shared, 3);
   const bool has_room = tokens <= (traits.encoding().is_grid() ? 32 : 64) && shared.stages * shared.stage_x_blocks >= 6;
-  return has_room ? shared : with_stages(alone, tokens, std::max(8 / alone.stage_x_blocks, 4));
+  return has_room ? shared : with_stages(alone, std::max(8 / alone.stage_x_blocks, 4));
 }
 
 constexpr TileConfig tcgen05_tile_config(Family family, GemmTraits traits, int tokens) {
@@ -171,7 +175,7 @@ constexpr TileConfig tcgen05_tile_config(Family family, GemmTraits traits, int t
                       .threads = (kConsumerWarps + (has_epilogue_warps ? 7 : 3)) * kLanes,
                       .registers = has_epilogue_warps ? 128 : 168,
                       .epilogue_tokens = has_epilogue_warps ? kTokenMultiple : 32},
-                     kTcgen05Tokens, 2 * kTcgen05Tokens / stage_columns(traits));
+                     2 * kTcgen05Tokens / stage_columns(traits));
 }
 
 constexpr TileConfig persistent_tile_config(Family family, GemmTraits traits, int tokens) {

@@ -120,7 +120,7 @@ __device__ inline void consume(const GemmParams& params, const TensorMap& y, Sha
     if (Config.traits.input != Input::tf32 && params.stores_by_tma) {
       storage.tma_epilogue.store(params, y, work, warp, acc);
     } else if (params.cluster_splits > 1) {
-      storage.reduction.store(params, work, warp, acc);
+      storage.reduction.store(params, work, [&] { storage.reduction.put(warp, acc); });
     } else {
       storage.epilogue.template store<kConsumerWarps * kLanes>(params, work, threadIdx.x, [&](uint32_t round) {
         storage.epilogue.put(round, warp, threadIdx.x % kLanes, acc);

@@ -62,6 +62,7 @@ class Architecture:
     simt_rate: int  # f32 multiply-adds per SM and cycle, without tensor cores
     warp_rate: int = 0  # wmma and mma.sync get this tensor rate, where it is lower.
     registers_per_sm: int = 65536
+    has_clusters: bool = False
     # Each low-precision input that the tensor cores really have multiplies those rates by this much.
     speedups: Mapping[str, int] = field(default_factory=dict, compare=False)
 
@@ -102,7 +103,7 @@ _ADA = (MMA, FP8_MMA, TURING_MMA, WMMA)
 _B200 = (TCGEN05, INT8_TCGEN05, *_OLDER)
 _GEFORCE_BLACKWELL = (MMA, FP8_MMA, BLOCK_SCALED_MMA, TURING_MMA, WMMA)
 ARCHITECTURES = {
-    architecture.sm: replace(architecture, speedups=_SPEEDUPS[architecture.sm])
+    architecture.sm: replace(architecture, speedups=_SPEEDUPS[architecture.sm], has_clusters=architecture.sm >= 90)
     for architecture in (
         Architecture(70, (WMMA,), 96 * KIB, 64, 32, "V100", 80, 1.53e9, 900e9, 512, 64),
         Architecture(75, (TURING_MMA, WMMA), 64 * KIB, 32, 16, "T4", 40, 1.59e9, 320e9, 512, 64),

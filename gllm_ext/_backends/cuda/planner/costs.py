@@ -113,7 +113,7 @@ def gemv_plan(target: Target, problem: MatmulProblem) -> Plan:
 def gemm_plans(target: Target, family: Family, problem: MatmulProblem) -> Iterator[Plan]:
     """Yields every tile, number of stages, split-K and cluster that the GPU has room for."""
     gpu, packed_tiles = target.architecture, ceil_div(problem.columns, _packed_tile_columns(problem))
-    configs = tile_configs_of(family, problem)
+    configs, has_clusters = tile_configs_of(family, problem), gpu.has_clusters and problem.allows_clusters
     # A tile that holds all the tokens reads each weight once. Up to 64 there always is one.
     fewest = min(problem.tokens, 64)
     enough = min((config.tokens for config in configs if config.tokens >= problem.tokens), default=problem.tokens)
@@ -127,7 +127,7 @@ def gemm_plans(target: Target, family: Family, problem: MatmulProblem) -> Iterat
         for split_k in sorted(
             {ceil_div(packed_tiles, ceil_div(packed_tiles, wanted)) for wanted in range(1, max_split_k + 1)}
         ):
-            for cluster in _cluster_sizes(config, row_blocks, split_k) if problem.allows_clusters else [1]:
+            for cluster in _cluster_sizes(config, row_blocks, split_k) if has_clusters else [1]:
                 cost, bound = _gemm_cost(gpu, family, problem, config, blocks, tiles * split_k, split_k, cluster)
                 yield Plan(
                     target.name,
