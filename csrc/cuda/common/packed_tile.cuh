@@ -35,6 +35,11 @@ class PackedTile {
     return lane_[Position / 32];
   }
 
+  template <int Position>
+  __device__ uint32_t quad_word() const {
+    return quad_[Position / 32];
+  }
+
   template <int Position, int Bits>
   __device__ uint32_t lane_bits() const {
     return extract<Position, Bits>(lane_);

@@ -26,16 +26,33 @@ inline constexpr int kCodeFlip =
 
 constexpr uint32_t bf16_power_pair(int exponent) { return twice((exponent + kExponentBias<DType::bf16>) << 7); }
 
+// Returns the zero points of both of the lane's rows as one pair, over -kSubnormalUnit. Where they lie alike within
+// their bytes, one permutation and one mask find both.
+template <int Block, FormatId Id>
+__device__ inline uint32_t negated_zero_points(const PackedTile<Id>& tile) {
+  constexpr int kBits = kEncoding<Id>[Field::code].bits;
+  constexpr int kUpper = kLayout<Id>.quad_position(Field::zero, 0, Block);
+  constexpr int kLower = kLayout<Id>.quad_position(Field::zero, 1, Block);
+  constexpr bool kLieAlike = kUpper % 8 == kLower % 8 && kUpper % 8 + kBits <= 8;
+  constexpr int kAt = kLieAlike ? kUpper % 8 : 0;
+  constexpr uint32_t kFactor = bf16_power_pair(133 - kSubnormalUnitBits - kAt) | twice(0x8000);
+  uint32_t zeros;
+  if constexpr (kLieAlike) {
+    constexpr uint32_t kSelector = kUpper / 8 % 4 | (4 + kLower / 8 % 4) << 8, kMask = twice(((1 << kBits) - 1) << kAt);
+    zeros = ptx::permute<kSelector>(tile.template quad_word<kUpper>(), tile.template quad_word<kLower>()) & kMask;
+  } else {
+    zeros = tile.template quad_bits<kUpper, kBits>() | tile.template quad_bits<kLower, kBits>() << 16;
+  }
+  return ptx::multiply_pairs<DType::bf16>(zeros, kFactor);
+}
+
 }  // namespace detail
 
 // Returns a pair of the format's own zero or zero point, over -kSubnormalUnit.
 template <int Half, int Vec, FormatId Id>
 __device__ inline uint32_t negated_zero_pair(const PackedTile<Id>& tile) {
   if constexpr (kEncoding<Id>.has(Field::zero)) {
-    constexpr int kPosition = kLayout<Id>.quad_position(Field::zero, Half, Vec * kVecElems / kEncoding<Id>.block);
-    constexpr uint32_t kOnes = twice(1), kFactor = detail::bf16_power_pair(133 - kSubnormalUnitBits) | twice(0x8000);
-    const uint32_t zero = tile.template quad_bits<kPosition, kEncoding<Id>[Field::code].bits>();
-    return ptx::multiply_pairs<DType::bf16>(zero * kOnes, kFactor);
+    return ptx::broadcast<Half>(detail::negated_zero_points<Vec * kVecElems / kEncoding<Id>.block>(tile));
   } else {
     constexpr int kZero = kEncoding<Id>.zero + detail::kCodeFlip<Id>;
     constexpr uint32_t kPair = kZero == 0 ? 0 : twice(bits_of<DType::bf16>(-kZero) - (kSubnormalUnitBits << 7));

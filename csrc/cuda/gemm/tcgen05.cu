@@ -100,9 +100,10 @@ struct Block {
     WeightCursor weight;
     ActivationCursor x_block;
     for_each_work_tile(params, [&](const WorkTile& work) {
+      const typename TmaPipeline<Config>::Share share(params, work, tile);
 #pragma unroll 1
-      for (uint32_t i = 0; i < work.w_blocks; ++i) {
-        const auto w_block = pipeline.take_w_block(weight, params, work, tile);
+      for (uint32_t i = 0; i < share.w_blocks; ++i) {
+        const auto w_block = pipeline.take_w_block(weight, share);
         static_for<TmaPipeline<Config>::kXBlocks>([&]<int XBlock>() { publish<XBlock>(w_block, x_block, rows, tile); });
       }
       if (params.cluster_splits > 1) reduction.store(params, work, [] {});
@@ -136,9 +137,10 @@ struct Block {
         release_acc(partial);
         pipeline.release_x_stage(finished, params);
       };
+      const typename TmaPipeline<Config>::Share share(params, work, tile);
 #pragma unroll 1
-      for (uint32_t i = 0; i < work.w_blocks; ++i) {
-        const auto w_block = pipeline.take_w_block(weight, params, work, tile);
+      for (uint32_t i = 0; i < share.w_blocks; ++i) {
+        const auto w_block = pipeline.take_w_block(weight, share);
         static_for<TmaPipeline<Config>::kXBlocks>([&]<int XBlock>() {
           const WeightScales next = publish<XBlock>(w_block, x_block, rows, tile);
           if (XBlock > 0 || i > 0) promote();

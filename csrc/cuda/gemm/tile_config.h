@@ -108,7 +108,9 @@ constexpr TileConfig warp_tile_config(Family family, GemmTraits traits, int toke
   // A second row tile for each warp halves the reading of activations from smem, if there is room for it.
   const bool has_room = is_small && !traits.is_sparse && !traits.is_promoted() && traits.x_blocks_per_w_block() > 1;
   if (tokens == 64 && has_room) config.rows *= 2;
-  if (tokens < 64 && (is_async || (family == Family::sm75 && is_small))) config.registers = 128;
+  // Two blocks of a small tile share an SM, unless promotion, or on SM75 a grid's lookups, need the registers.
+  const bool is_tight = traits.is_promoted() || (!is_async && traits.encoding().is_grid());
+  if (tokens <= (is_tight ? 16 : 32) && (is_async || (family == Family::sm75 && is_small))) config.registers = 128;
   config.weight_stages = static_cast<int>(ceil_div(stages - 1, traits.x_blocks_per_w_block()));
   const int dequantized_rows = family == Family::sm70 ? config.rows : 0;
   const int main_loop_bytes =

@@ -12,6 +12,7 @@
 #include "cuda/gemm/scheduler.cuh"
 #include "cuda/gemm/weight_fragment.cuh"
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "gllm/sync/pipeline.cuh"
 
 namespace gllm::cuda {
@@ -139,11 +140,22 @@ struct TmaPipeline {
     });
   }
 
-  // A warp past the matrix's edge takes the last row tile again, and its accumulators are dropped.
-  __device__ WeightFragment<kTraits> take_w_block(WeightCursor& at, const GemmParams& params, const WorkTile& work,
-                                                  uint32_t tile) {
-    const uint32_t lane = threadIdx.x % kLanes;
-    tile = min(tile, work.row_tiles(params, kConsumerWarps) - 1);
+  // This is a consumer's part of a work tile.
+  struct Share {
+    uint32_t lane;
+    // A warp past the matrix's edge takes the last row tile again, and its accumulators are dropped.
+    uint32_t tile;
+    uint32_t w_blocks;
+
+    // The numbers go through shuffles, or ptxas would save their registers and work them out in every turn of the loop.
+    __device__ Share(const GemmParams& params, const WorkTile& work, uint32_t own_tile)
+        : lane(ptx::value_of_lane(threadIdx.x % kLanes, threadIdx.x % kLanes)),
+          tile(ptx::value_of_lane(min(own_tile, work.row_tiles(params, kConsumerWarps) - 1), 0)),
+          w_blocks(ptx::value_of_lane(work.w_blocks, 0)) {}
+  };
+
+  __device__ WeightFragment<kTraits> take_w_block(WeightCursor& at, const Share& share) {
+    const uint32_t lane = share.lane, tile = share.tile;
     weights.wait(at);
     const WeightFragment<kTraits> w_block(sync::shared_address(weight_stages[at.stage][tile]), metadata(at, tile),
                                           lane);

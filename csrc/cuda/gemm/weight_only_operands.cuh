@@ -4,6 +4,7 @@
 // match.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -173,7 +174,7 @@ class WeightOnlyIntegers {
     constexpr int kVecs = WeightOnlyOperands<kType>::kVecs;
     WeightOnlyOperands<kType> operands;
     static_for<kVecs / kGroupVecs>([&]<int I>() {
-      const Group group = fetch(XBlock * kVecs / kGroupVecs + I);
+      const Group group = fetch((XBlock * kVecs + I * kGroupVecs) * kVecElems / Scales<Id>::kGroup);
       static_for<2 * kGroupVecs>([&]<int J>() {
         constexpr int kVec = I * kGroupVecs + J / 2;
         operands.set(kVec, J % 2, weights_of<J % 2, XBlock * kVecs + kVec>(group));
@@ -185,7 +186,8 @@ class WeightOnlyIntegers {
  private:
   static constexpr DType kType = DType::bf16;
   static constexpr int kGroups = Scales<Id>::kGroups;
-  static constexpr int kGroupVecs = Scales<Id>::kGroup / kVecElems;
+  // A group that is longer than a sub-block is fetched only once for each activation k-block.
+  static constexpr int kGroupVecs = std::min(kEncoding<Id>.group() / kVecElems, WeightOnlyOperands<kType>::kVecs);
   static constexpr bool kHasOffsets = Scales<Id>::kHasOffsets;
   static_assert(kValueUnit<Id> == 1);
   static_assert(!kHasOffsets || (kEncoding<Id>.code == Code::biased && kEncoding<Id>.zero == 0 &&

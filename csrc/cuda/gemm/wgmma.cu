@@ -90,9 +90,10 @@ __device__ inline void consume(const GemmParams& params, const TensorMap& y, Sha
   for_each_work_tile(params, [&](const WorkTile& work) {
     float4 acc[Config.tokens / 8] = {};
     ptx::pin(acc);
+    const typename TmaPipeline<Config>::Share share(params, work, warp);
 #pragma unroll 1
-    for (uint32_t i = 0; i < work.w_blocks; ++i) {
-      const auto w_block = pipeline.take_w_block(weight, params, work, warp);
+    for (uint32_t i = 0; i < share.w_blocks; ++i) {
+      const auto w_block = pipeline.take_w_block(weight, share);
       static_for<TmaPipeline<Config>::kXBlocks>([&]<int XBlock>() {
         Operands a = w_block.template dequantize<XBlock>();
         ptx::pin(a.steps);

@@ -11,14 +11,13 @@
 namespace gllm::cuda::ptx {
 
 // Describes rows of 128 bytes, swizzled as TMA leaves them, from `offset` units of 16 bytes after `start`. They may
-// begin anywhere along the first row. The sum has only 32 bits, which saves each wgmma an instruction.
+// begin anywhere along the first row. ptxas adds a small constant to a whole descriptor in one instruction, but takes
+// three to put one together, so the offset is added last.
 __device__ inline uint64_t wgmma_descriptor(SmemAddress start, uint32_t offset = 0) {
   constexpr uint32_t kSwizzle128 = 1 << 30, kEightRowsApart = 1024 >> 4, kKMajor = 1 << 16;
   uint64_t descriptor;
-  asm("mov.b64 %0, {%1, %2};"
-      : "=l"(descriptor)
-      : "r"(bit_field<4, 14>(start) + (kKMajor + offset)), "n"(kSwizzle128 | kEightRowsApart));
-  return descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(bit_field<4, 14>(start)), "n"(kSwizzle128 | kEightRowsApart));
+  return descriptor + (kKMajor + offset);
 }
 
 // clang-format off
