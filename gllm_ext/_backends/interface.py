@@ -1,12 +1,14 @@
 """Declares what a back end provides. Both protocols are implemented by modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+Shortcut = Callable[..., Tensor | None]
 
 
 class Weight(NamedTuple):
@@ -79,6 +81,14 @@ class Backend(Protocol):
     """If true, an index out of range raises. Otherwise it gives NaN, so that nothing waits for the device."""
     WIDEST_FLOAT: torch.dtype
     """Random numbers and long sums have this type. Apple's GPUs have no f64."""
+
+    @property
+    def SHORTCUTS(self) -> Mapping[str, Shortcut]:
+        """These are quicker ways to the results of some operators, by name. Each takes the operator's arguments.
+
+        An operator tries its shortcut on a plain eager call whose first tensor is contiguous. If that returns None, or
+        raises a TypeError or a ValueError, the general path gives the result or a clear error.
+        """
 
     def supports(self, operation: str) -> bool:
         """`operation` is the name of an operator in `torch.ops.gllm_ext`, or "plan" for a whole step of a model.
@@ -177,6 +187,8 @@ class Backend(Protocol):
     def elementwise(self, function: str, a: Tensor, b: Tensor | None, factor: float, out: Tensor, /) -> None: ...
 
     def reduce(self, reduction: str, a: Tensor, b: Tensor | None, out: Tensor, /) -> None: ...
+
+    def gemv(self, a: Tensor, x: Tensor, out: Tensor, /) -> None: ...
 
     def softmax(self, x: Tensor, out: Tensor, /) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Multiplies with torch's GEMM, which is cuBLAS on CUDA, by a weight that is dequantized a chunk of rows at a time."""
+"""Multiplies with torch's GEMM, which is cuBLAS on CUDA, by floats or a weight dequantized in chunks of rows."""
 
 from collections.abc import Callable, Iterable
 
@@ -24,6 +24,13 @@ def dequantized_chunks(dequantize: Callable[[int, Tensor], None], rows: int, x: 
         chunk = workspace[: rows - first]
         dequantize(first, chunk)
         yield first, chunk
+
+
+def gemv(a: Tensor, x: Tensor, out: Tensor) -> None:
+    if x.numel():
+        torch.mv(a.reshape(-1, len(x)), x, out=out.view(-1))
+    else:  # torch.mv would leave `out` as it is.
+        out.zero_()
 
 
 def linear(x: Tensor, chunks: Chunks, bias: Tensor | None, activation: str | None, out: Tensor) -> None:

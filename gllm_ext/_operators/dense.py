@@ -4,10 +4,8 @@ import torch
 from torch import Size, Tensor
 
 from gllm_ext._backends import Weight, backend_of
-from gllm_ext._backends.cpu import backend as cpu_backend
 from gllm_ext._core.options import ACTIVATION_FUNCTIONS, FORMAT_OF_DTYPE, check_activation
 from gllm_ext._formats.parts.bitstream import as_bytes
-from gllm_ext._operators import shortcuts
 from gllm_ext._operators.matmul import run_linear
 from gllm_ext._operators.operands import check_devices, check_rows, check_tensor, check_vector
 from gllm_ext._operators.packed import pack
@@ -56,12 +54,7 @@ def _gemm(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _gemv(a: Tensor, x: Tensor, out: Tensor) -> None:
-    if backend_of(a) is cpu_backend and a.is_contiguous() and shortcuts.has_long_rows(a):
-        cpu_backend.reduce("gemv", a.resolve_neg(), x.resolve_neg().contiguous(), out)
-    elif x.numel():
-        torch.mv(_matrix(a), x, out=out.view(-1))
-    else:  # torch.mv would leave `out` as it is.
-        out.zero_()
+    backend_of(a).gemv(a, x, out)
 
 
 def _gemm_bias_act(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, out: Tensor) -> None:
@@ -87,7 +80,7 @@ def _formula(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None =
     return y if activation is None else ACTIVATION_FUNCTIONS[activation](y)
 
 
-gemv = Operator("gemv(Tensor a, Tensor x) -> Tensor", _check_gemv, _gemv, torch.matmul, shortcut=shortcuts.gemv)
+gemv = Operator("gemv(Tensor a, Tensor x) -> Tensor", _check_gemv, _gemv, torch.matmul)
 gemm = Operator("gemm(Tensor a, Tensor b) -> Tensor", _check_matmul, _gemm, torch.matmul)
 gemm_bt = Operator[Tensor](
     "gemm_bt(Tensor a, Tensor b) -> Tensor",

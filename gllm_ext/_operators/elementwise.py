@@ -7,22 +7,17 @@ import torch.nn.functional as F
 from torch import Size, Tensor
 
 from gllm_ext._backends import backend_of
-from gllm_ext._operators import shortcuts
 from gllm_ext._operators.operands import check_number, check_pair, check_tensor, with_even_rows
 from gllm_ext._operators.registration import Operator
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-_gelu_shortcuts = {approximate: shortcuts.unary(function) for approximate, function in _GELUS.items()}
-_axpy_shortcut = shortcuts.binary("axpy")
 
 
 def _unary(name: str, formula: Callable[[Tensor], Tensor]) -> Operator[Tensor]:
     def fill(x: Tensor, out: Tensor) -> None:
         backend_of(x).elementwise(name, with_even_rows(x), None, 1.0, out)
 
-    return Operator(
-        f"{name}(Tensor x) -> Tensor", lambda x: check_tensor(x, "x"), fill, formula, [0], shortcuts.unary(name)
-    )
+    return Operator(f"{name}(Tensor x) -> Tensor", lambda x: check_tensor(x, "x"), fill, formula, [0])
 
 
 def _binary(
@@ -32,9 +27,7 @@ def _binary(
         backend_of(a).elementwise(function, with_even_rows(a), with_even_rows(b), 1.0, out)
 
     schema = f"{name}(Tensor {first}, Tensor {second}) -> Tensor"
-    return Operator(
-        schema, lambda a, b: check_pair(a, b, first, second), fill, formula, [0, 1], shortcuts.binary(function)
-    )
+    return Operator(schema, lambda a, b: check_pair(a, b, first, second), fill, formula, [0, 1])
 
 
 def _check_scale(x: Tensor, s: float) -> Size:
@@ -68,16 +61,13 @@ def _gelu(x: Tensor, approximate: str, out: Tensor) -> None:
 vec_add = _binary("vec_add", "add", torch.add)
 vec_sub = _binary("vec_sub", "subtract", torch.sub)
 vec_mul = _binary("vec_mul", "multiply", torch.mul)
-vec_scale = Operator[Tensor](
-    "vec_scale(Tensor x, float s) -> Tensor", _check_scale, _scale, torch.mul, [0], shortcuts.unary("scale")
-)
+vec_scale = Operator[Tensor]("vec_scale(Tensor x, float s) -> Tensor", _check_scale, _scale, torch.mul, [0])
 vec_axpy = Operator[Tensor](
     "vec_axpy(float a, Tensor x, Tensor y) -> Tensor",
     _check_axpy,
     _axpy,
     lambda a, x, y: a * x + y,
     [1, 2],
-    lambda a, x, y: _axpy_shortcut(x, y, a),
 )
 silu = _unary("silu", F.silu)
 relu = _unary("relu", F.relu)
@@ -89,6 +79,5 @@ gelu = Operator(
     _gelu,
     lambda x, approximate: F.gelu(x, approximate=approximate),
     in_place=[0],
-    shortcut=lambda x, approximate: _gelu_shortcuts[approximate](x) if approximate in _GELUS else None,
 )
 swiglu = _binary("swiglu", "swiglu", lambda gate, up: F.silu(gate) * up, "gate", "up")

@@ -3,7 +3,6 @@
 from torch import Size, Tensor
 
 from gllm_ext._backends import backend_of
-from gllm_ext._operators import shortcuts
 from gllm_ext._operators.operands import (
     check_number,
     check_pair,
@@ -81,7 +80,6 @@ rms_norm = Operator(
     _rms_norm,
     _rms_norm_formula,
     in_place=[0],
-    shortcut=shortcuts.rms_norm,
 )
 layer_norm = Operator(
     "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
@@ -89,7 +87,6 @@ layer_norm = Operator(
     _layer_norm,
     _layer_norm_formula,
     in_place=[0],
-    shortcut=shortcuts.layer_norm,
 )
 add_rms_norm = Operator(
     "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float weight_offset=0.0) -> (Tensor, Tensor)",

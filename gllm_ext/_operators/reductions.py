@@ -6,7 +6,6 @@ import torch
 from torch import Size, Tensor
 
 from gllm_ext._backends import backend_of
-from gllm_ext._operators import shortcuts
 from gllm_ext._operators.operands import check_pair, check_rows, with_even_rows
 from gllm_ext._operators.registration import Operator
 
@@ -20,7 +19,6 @@ def _reduction(reduction: str, formula: Callable[[Tensor], Tensor]) -> Operator[
         lambda x: check_rows(x)[:-1],
         fill,
         formula,
-        shortcut=shortcuts.reduction(reduction),
     )
 
 
@@ -51,9 +49,8 @@ vec_dot = Operator[Tensor](
     _check_dot,
     _dot,
     lambda a, b: (a * b).sum(-1),
-    shortcut=shortcuts.reduction("dot"),
 )
 vec_sum = _reduction("sum", lambda x: x.sum(-1))
 vec_max = _reduction("max", _max_formula)
 vec_sum_squares = _reduction("sum_squares", lambda x: x.square().sum(-1))
-softmax = Operator("softmax(Tensor x) -> Tensor", check_rows, _softmax, _softmax_formula, [0], shortcuts.row_softmax)
+softmax = Operator("softmax(Tensor x) -> Tensor", check_rows, _softmax, _softmax_formula, [0])

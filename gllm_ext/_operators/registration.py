@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
-from gllm_ext._backends import BACKENDS
-from gllm_ext._backends.cpu import backend as cpu_backend
+from gllm_ext._backends import BACKENDS, backend_of
 from gllm_ext._backends.registry import autocast_type_of
 from gllm_ext._core.torch_compat import (
     any_requires_grad,
@@ -40,7 +39,6 @@ class Operator(Generic[Result]):
     - `formula(*arguments)` is the operator in torch's own operations, which run in its place where a derivative is
       wanted. It gets floating-point tensors as f32. Without one, wanting a derivative is an error.
     - `in_place` has the positions of the arguments that the kernel can overwrite with a result.
-    - `shortcut(*arguments)` is a quicker way to the same result on the CPU, which `shortcuts.py` describes.
     """
 
     has_autograd_kernel = True
@@ -52,12 +50,11 @@ class Operator(Generic[Result]):
         fill: Callable[..., object],
         formula: Callable[..., Result] | None = None,
         in_place: Collection[int] = (),
-        shortcut: Callable[..., Result | None] | None = None,
     ) -> None:
         self.name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self._check, self._fill, self._in_place = check, fill, in_place
         self._formula: Callable[..., Result] | None = formula
-        self._shortcut: Callable[..., Result | None] | None = shortcut
+        self._has_shortcuts = any(self.name in backend.SHORTCUTS for backend in BACKENDS.values())
         self.dispatch = getattr(torch.ops.gllm_ext, self.name).default
         parsed = schema_of(self.dispatch)
         parameters = parsed.arguments
@@ -78,26 +75,25 @@ class Operator(Generic[Result]):
         is_plain = (
             type(first) is Tensor
             and is_plain_eager(first)
+            and not first.is_meta
             and not (is_grad_enabled() and any_requires_grad(*arguments))
         )
         if (
             is_plain
-            and self._shortcut
+            and self._has_shortcuts
             and out is None
-            and first.is_cpu
-            and BACKENDS["cpu"] is cpu_backend  # The emulators put a GPU's back end there.
+            and (shortcut := backend_of(first).SHORTCUTS.get(self.name))
             and first.is_contiguous()
             and not first.is_neg()
         ):
             try:
-                if (quick := self._shortcut(*arguments)) is not None:
-                    return quick
+                if (quick := shortcut(*arguments)) is not None:
+                    return quick  # type: ignore[return-value]
             except (TypeError, ValueError):
                 pass  # The checks below name the cause, in the terms of the operator.
         if (
             is_plain
             and _are_plain(map(type, arguments))
-            and not first.is_meta
             and not (self._unsupported and first.device.type in self._unsupported)
         ):
             check_memory(*arguments)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gllm_ext import ops
+from gllm_ext._backends import BACKENDS
 
 X, Y = torch.randn(2, 3, 5, 301, generator=torch.Generator().manual_seed(0))
 V = Y[0, 0]
@@ -18,6 +19,10 @@ CALLS = {
     "gemv": (X, V),
 }
 each_call = pytest.mark.parametrize(("name", "arguments"), CALLS.items(), ids=CALLS)
+
+
+def test_these_are_all_the_shortcuts():
+    assert BACKENDS["cpu"].SHORTCUTS.keys() == CALLS.keys()
 
 
 def with_each_tensor_changed(arguments, change):

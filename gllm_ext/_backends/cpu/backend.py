@@ -8,6 +8,7 @@ from torch import Tensor, get_num_threads
 
 from gllm_ext import _native
 from gllm_ext._backends import torch_gemm
+from gllm_ext._backends.cpu import shortcuts
 from gllm_ext._backends.interface import Routing, Weight
 from gllm_ext._backends.storage import storage_of
 from gllm_ext._formats.kv_pages import stored
@@ -15,6 +16,7 @@ from gllm_ext._formats.kv_pages import stored
 LAYOUT_TAG = "cpu"
 CHECKS_INDICES = True
 WIDEST_FLOAT = torch.float64
+SHORTCUTS = shortcuts.SHORTCUTS
 
 
 def supports(operation: str) -> bool:
@@ -45,6 +47,13 @@ rope = _with_threads("rope")
 gated_delta_rule = _with_threads("gated_delta_rule")
 ssm_scan = _with_threads("ssm_scan")
 causal_conv1d = _with_threads("causal_conv1d")
+
+
+def gemv(a: Tensor, x: Tensor, out: Tensor) -> None:
+    if a.is_contiguous() and shortcuts.has_long_rows(a):
+        reduce("gemv", a.resolve_neg(), x.resolve_neg().contiguous(), out)
+    else:
+        torch_gemm.gemv(a, x, out)
 
 
 def packed_bytes(layout: str, rows: int, columns: int) -> int:

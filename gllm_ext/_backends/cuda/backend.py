@@ -18,7 +18,7 @@ from gllm_ext._backends.activation_quant import fake_quantize
 from gllm_ext._backends.cuda import f16_range, paged, quantizers, sparse_metadata, streams
 from gllm_ext._backends.cuda.planner import Plan, Target, forced_path, grouped_plan, plan_for, target_of
 from gllm_ext._backends.cuda.routing import SortedChoices
-from gllm_ext._backends.interface import Routing, Weight
+from gllm_ext._backends.interface import Routing, Shortcut, Weight
 from gllm_ext._backends.storage import storage_of
 from gllm_ext._core.errors import DeviceNotFoundError
 from gllm_ext._core.options import FORMAT_OF_DTYPE, check_dtype, check_precision, switch
@@ -29,6 +29,7 @@ from gllm_ext._kernels.program import OLDEST_SM, Kernel, Program
 LAYOUT_TAG = "cuda"
 CHECKS_INDICES = False
 WIDEST_FLOAT = torch.float64
+SHORTCUTS: dict[str, Shortcut] = {}
 
 _MODULE = "gllm_ext._native_cuda"
 _QUANTIZER_VEC_ELEMS = 8  # The kernel that quantizes activations takes rows of a multiple of this.
@@ -86,6 +87,7 @@ metadata_bytes = sparse_metadata.metadata_bytes
 pack_metadata = sparse_metadata.pack_metadata
 unpack_metadata = sparse_metadata.unpack_metadata
 forget = f16_range.forget
+gemv = torch_gemm.gemv
 
 
 def pack(blocks: Tensor, weight: Weight) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gllm_ext._backends import torch_gemm
 from gllm_ext._backends.cpu import backend as cpu
-from gllm_ext._backends.interface import Routing, Weight
+from gllm_ext._backends.interface import Routing, Shortcut, Weight
 from gllm_ext._backends.metal import attention as attention_kernels
 from gllm_ext._backends.metal import choice, lut, matmul, planes, recurrent, rows, streams
 from gllm_ext._backends.metal.dispatch import run
@@ -14,12 +14,14 @@ from gllm_ext._core.options import check_activation
 LAYOUT_TAG = "metal"
 CHECKS_INDICES = False
 WIDEST_FLOAT = torch.float32
+SHORTCUTS: dict[str, Shortcut] = {}
 
 packed_bytes = planes.packed_bytes
 pack = planes.pack
 unpack = planes.unpack
 dequantize_lut = lut.dequantize_lut
 lut_gemv = lut.lut_gemv
+gemv = torch_gemm.gemv
 
 
 def supports(operation: str) -> bool:

@@ -1,18 +1,13 @@
-"""Calls the CPU's row kernels directly, since the general checks take as long as adding 64K elements does.
+"""Calls the row kernels directly, since an operator's general checks take as long as adding 64K elements does.
 
-`Operator` tries a shortcut on a plain eager call whose first tensor is contiguous on the CPU. The shortcut checks only
-what the binding cannot see. If it returns None, or the binding refuses the arguments, the general path takes over, and
-gives the result or a clear error.
+A shortcut checks only what the binding cannot see. `interface.Backend.SHORTCUTS` has the contract.
 """
-
-from collections.abc import Callable
 
 from torch import Tensor, empty_like, get_num_threads
 from torch.nn import Parameter
 
 from gllm_ext import _native
-
-Shortcut = Callable[..., Tensor | None]
+from gllm_ext._backends.interface import Shortcut
 
 _VECTORS = (Tensor, Parameter)
 
@@ -30,7 +25,7 @@ def _new_column(x: Tensor) -> Tensor:
     return x.new_empty(shape[0]) if len(shape) == 2 else x.new_empty(shape[:-1])
 
 
-def unary(function: str) -> Shortcut:
+def _unary(function: str) -> Shortcut:
     def shortcut(x: Tensor, factor: float = 1.0) -> Tensor | None:
         if type(factor) is not float:
             return None
@@ -40,7 +35,7 @@ def unary(function: str) -> Shortcut:
     return shortcut
 
 
-def binary(function: str) -> Shortcut:
+def _binary(function: str) -> Shortcut:
     def shortcut(a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor | None:
         if type(factor) is not float or not _is_like(b, a):
             return None
@@ -50,7 +45,7 @@ def binary(function: str) -> Shortcut:
     return shortcut
 
 
-def reduction(op: str) -> Shortcut:
+def _reduction(op: str) -> Shortcut:
     def shortcut(a: Tensor, *others: Tensor) -> Tensor | None:
         if not a.ndim or (others and not _is_like(others[0], a)):
             return None
@@ -60,7 +55,7 @@ def reduction(op: str) -> Shortcut:
     return shortcut
 
 
-def row_softmax(x: Tensor) -> Tensor | None:
+def _softmax(x: Tensor) -> Tensor | None:
     if not x.ndim:
         return None
     _native.softmax(x, out := empty_like(x), get_num_threads())
@@ -76,11 +71,11 @@ def _norm(
     return out
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor | None:
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor | None:
     return _norm(x, weight, None, eps, weight_offset, False)
 
 
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor | None:
+def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor | None:
     return _norm(x, weight, bias, eps, 0.0, True)
 
 
@@ -89,8 +84,28 @@ def has_long_rows(a: Tensor) -> bool:
     return a.ndim > 0 and a.shape[-1] >= 256
 
 
-def gemv(a: Tensor, x: Tensor) -> Tensor | None:
+def _gemv(a: Tensor, x: Tensor) -> Tensor | None:
     if not (has_long_rows(a) and _is_vector(x)):
         return None
     _native.reduce("gemv", a, x, out := _new_column(a), get_num_threads())
     return out
+
+
+_GELUS = {"none": _unary("gelu"), "tanh": _unary("gelu_tanh")}
+_axpy = _binary("axpy")
+
+SHORTCUTS: dict[str, Shortcut] = {
+    **{name: _unary(name) for name in ("silu", "relu", "tanh", "exp")},
+    **{f"vec_{name}": _reduction(name) for name in ("dot", "sum", "max", "sum_squares")},
+    "vec_add": _binary("add"),
+    "vec_sub": _binary("subtract"),
+    "vec_mul": _binary("multiply"),
+    "vec_scale": _unary("scale"),
+    "vec_axpy": lambda a, x, y: _axpy(x, y, a),
+    "gelu": lambda x, approximate: _GELUS[approximate](x) if approximate in _GELUS else None,
+    "swiglu": _binary("swiglu"),
+    "softmax": _softmax,
+    "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
+    "gemv": _gemv,
+}
