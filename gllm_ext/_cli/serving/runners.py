@@ -44,6 +44,10 @@ class Batched(CBGenerateRunner):
 
     def close(self) -> None:
         self.manager.stop(hard_stop=True)
+        # Only a fatal error ends the thread that passes the outputs on. It would otherwise spin, and hog the GIL.
+        self.send_results = lambda *_: None
+        if (status := self.manager.background_thread_status).fatal_error is None:
+            status.record_fatal_error(RuntimeError("the server has stopped"))
 
     def _collect_output(self, output: Any, *args: Any) -> None:
         if output.is_finished():
