@@ -7,6 +7,7 @@ import torch
 
 from gllm_ext._checkpoints.staging import Staging
 from gllm_ext._checkpoints.stored import TORCH_DTYPES, Stored
+from gllm_ext._core.heap import trim_heap
 from gllm_ext._core.options import COMPUTE_DTYPES
 from gllm_ext._core.warn import warn
 from gllm_ext._formats.layouts import SPARSE_LAYOUTS
@@ -14,6 +15,8 @@ from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._nn.mixes import Matrix, choose_formats, describe_outcomes
 from gllm_ext._tensor.tensor import QuantizedTensor
 from gllm_ext._tensor.weights import check_finite, floats_of, quantize_named
+
+_BYTES_WORTH_TRIMMING = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,11 @@ def read_packed(
         value = checkpoint.read(name, stored, Staging())
         value = floats_of(value) if isinstance(value, QuantizedTensor) else value
         check_finite(label, value)
-        return quantizers.quantize(name, label, value if value.dtype in COMPUTE_DTYPES else value.float(), format)
+        packed = quantizers.quantize(name, label, value if value.dtype in COMPUTE_DTYPES else value.float(), format)
+        if value.nbytes >= _BYTES_WORTH_TRIMMING:  # Or the floats would stay resident, in holes between the weights.
+            del value
+            trim_heap()
+        return packed
 
     value = checkpoint.read(name, stored, staging).detach()  # Rows that were indexed would not stay packed.
     if check:

@@ -1,6 +1,5 @@
 """Runs a model that need not fit in memory, by reading each layer's matrices when the layer is called."""
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,13 +9,10 @@ from torch.nn import Module, ModuleList
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from gllm_ext._backends.devices import default_dtype
+from gllm_ext._core.heap import trim_heap
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.hf.recurrent import use_recurrent_kernels
 from gllm_ext._models.load_weights import Recipe, WeightLoader
-
-# The autograd graph's small objects end up between a layer's freed activations, which glibc can then neither reuse nor
-# give back unasked. Memory would grow as if all activations were kept.
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: 0)
 
 
 class StreamedModel:
@@ -60,7 +56,7 @@ class StreamedModel:
         finally:
             for name in names:
                 self._loader.unload(name)
-            _trim_heap(0)
+            trim_heap()  # The autograd graph's small objects end up between the layer's freed activations.
             self.on_layer()
 
 
