@@ -11,7 +11,7 @@ from gllm_ext._checkpoints.atomic import scratch_folder
 from gllm_ext._checkpoints.gguf.reader import is_gguf_name
 from gllm_ext._models.calibration.budget import Budget, Choice
 from gllm_ext._models.calibration.checkpoints import feedback_quantizers, measure_divergences
-from gllm_ext._models.calibration.tuning import tuner
+from gllm_ext._models.calibration.tuning import MIN_STEPS, tuner
 from gllm_ext._models.checkpoint import Checkpoint
 from gllm_ext._models.export import check_writable, contents_of_checkpoint, write_model
 from gllm_ext._models.importance import Importance, importance_by_weight
@@ -74,8 +74,11 @@ class Job:
 
 
 def split_chunks(chunks: Tensor) -> tuple[Tensor, Tensor]:
-    """Sets aside evenly spaced chunks to compare formats and to tune on. Feedback looks too good on its own text."""
-    count = max(min(len(chunks) // _HELD_OUT_SHARE, _MAX_HELD_OUT_TOKENS // chunks.shape[1]), 1)
+    """Sets aside evenly spaced chunks to compare formats and to tune on. Feedback looks too good on its own text.
+
+    Long ones are cut short, so that there are enough of them for tuning's steps.
+    """
+    count = max(min(len(chunks) // _HELD_OUT_SHARE, max(_MAX_HELD_OUT_TOKENS // chunks.shape[1], MIN_STEPS)), 1)
     is_held_out = torch.zeros(len(chunks), dtype=torch.bool)
     is_held_out[(2 * torch.arange(count) + 1) * len(chunks) // (2 * count)] = True
-    return chunks[~is_held_out] if len(chunks) > 1 else chunks, chunks[is_held_out]
+    return chunks[~is_held_out] if len(chunks) > 1 else chunks, chunks[is_held_out, : _MAX_HELD_OUT_TOKENS // count]

@@ -22,7 +22,7 @@ from gllm_ext._models.from_safetensors import safetensors_checkpoint
 from gllm_ext._models.streaming import StreamedModel
 from gllm_ext._tensor.feedback import takes_feedback
 
-_MIN_STEPS = 8  # Each chunk gives one step. With fewer, chance would decide the factors.
+MIN_STEPS = 8  # Each chunk gives one step. With fewer, chance would decide the factors.
 # The best factors differ from 1 in proportion to the weights' errors, and so to the square root of the divergence.
 _RATE = 0.01
 _NOT_TUNED = ("mxfp4", "q8_1", "q8_k")  # Their scales are not f16, or they also store sums of their weights.
@@ -43,7 +43,7 @@ def tuner(reference: Checkpoint, chunks: Tensor, device: torch.device, folder: P
 
     The reference's predictions are kept in `folder`.
     """
-    if len(chunks) < _MIN_STEPS or not (model := StreamedModel(reference, device).model).can_generate():
+    if len(chunks) < MIN_STEPS or not (model := StreamedModel(reference, device).model).can_generate():
         return None
     files = [folder / f"predictions-{number}" for number in range(len(chunks))]
     with torch.no_grad(), progress_bar("Predicting", len(chunks)) as bar:

@@ -137,6 +137,13 @@ def test_formats_are_judged_on_other_chunks_than_feedback_saw(count, expected):
     assert (held_out, fitted) == (expected, [n for n in range(count) if n not in expected or count == 1])
 
 
+@pytest.mark.parametrize(("context", "shape"), [(128, (16, 128)), (1024, (8, 512)), (8192, (8, 512))])
+def test_a_long_context_still_leaves_enough_chunks_for_tuning(context, shape):
+    fitted, held_out = split_chunks(torch.arange(context).expand(64, -1))
+    assert (held_out.shape, fitted.shape) == (shape, (64 - shape[0], context))
+    assert (held_out[:, 0] == 0).all(), "or they would lose their BOS"
+
+
 @pytest.mark.parametrize(
     "name",
     [name if name in ("qwen35moe", "deepseek2") else pytest.param(name, marks=pytest.mark.slow) for name in SPECS],
