@@ -1,6 +1,6 @@
 """The table of formats, as the native module describes them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
@@ -100,19 +100,22 @@ def formats() -> Mapping[str, FormatInfo]:
 
 
 def format_info(name: str) -> FormatInfo:
+    return _look_up(name, _FORMATS)
+
+
+def _look_up(name: str, suggestions: Iterable[str]) -> FormatInfo:
     if not isinstance(name, str):
         raise TypeError(f"a format is named by a string, not by {type(name).__name__}")
     if name.lower().endswith(SPARSE_SUFFIX):
         return _SPARSE[sparse_format_of(name)]
     info = _FORMATS.get(_GGML_ALIASES.get(name.lower(), name.lower())) or LAYOUTS.get(name) or _SPARSE.get(name)
     if info is None:
-        raise ValueError(f"unknown format {name!r}; choose from {', '.join(_FORMATS)}")
+        raise ValueError(f"unknown format {name!r}; choose from {', '.join(suggestions)}")
     return info
 
 
 def writable_format_info(name: str) -> FormatInfo:
-    info = format_info(name)
-    if not info.writable:
-        writable = ", ".join(other.name for other in _FORMATS.values() if other.writable)
-        raise ValueError(f"{info.name} can be read but not written; choose from {writable}")
+    writable = [other.name for other in _FORMATS.values() if other.writable]
+    if not (info := _look_up(name, writable)).writable:
+        raise ValueError(f"{info.name} can be read but not written; choose from {', '.join(writable)}")
     return info

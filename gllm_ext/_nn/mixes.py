@@ -180,14 +180,12 @@ _FALLBACKS = {
 
 def recipe_name(name: str) -> str:
     """Returns the usual spelling of a mix, or of a format that can be written."""
-    if isinstance(name, str):
-        if name.lower() in MIXES:
-            return name.lower()
-        try:
-            format_info(name)
-        except ValueError as error:
-            raise ValueError(f"{error}; or a mix: {', '.join(MIXES)}") from None
-    return writable_format_info(name).name
+    if isinstance(name, str) and name.lower() in MIXES:
+        return name.lower()
+    try:
+        return writable_format_info(name).name
+    except ValueError as error:
+        raise ValueError(f"{error}; or a mix: {', '.join(MIXES)}") from None
 
 
 def choose_formats(

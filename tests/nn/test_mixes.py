@@ -109,8 +109,9 @@ def test_a_loaded_16_bit_model_can_be_quantized_after_it_has_run():
 
 
 def test_an_unknown_name_lists_the_mixes():
-    with pytest.raises(ValueError, match=r"unknown format 'q4_k_x'.*q8_0.*q4_k_m"):
+    with pytest.raises(ValueError, match=r"unknown format 'q4_k_x'.*q8_0.*q4_k_m") as caught:
         quantize_model(layers(32), "q4_k_x")
+    assert "awq4" not in str(caught.value), "it can only be read"
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

@@ -20,9 +20,16 @@ from gllm_ext._models.plan.snapshot import UnplannableError
 from gllm_ext._models.runtime.rotary_lock import has_changing_frequencies
 
 
-def can_step(model: Any) -> bool:
-    """Other models may need more than ids and a cache, which only their own `generate` knows."""
-    return base_of(model) is not None and not any(map(has_changing_frequencies, model.modules()))
+def obstacle_to_steps(model: Any) -> str:
+    """Says what a model lacks to have a Context, if anything.
+
+    Such a model may need more than ids and a cache, which only its own `generate` knows.
+    """
+    if base_of(model) is None:
+        return f"a family with a plan, not {model.config.model_type!r}"
+    if any(map(has_changing_frequencies, model.modules())):
+        return "RoPE frequencies that do not change with the length, as those of dynamic RoPE and LongRoPE do"
+    return ""
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

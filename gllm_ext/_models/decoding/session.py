@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from gllm_ext._models.decoding.context import Context, can_step, shared_length
+from gllm_ext._models.decoding.context import Context, obstacle_to_steps, shared_length
 from gllm_ext._models.decoding.drafts import DraftModel, PromptLookup
 from gllm_ext._models.decoding.picker import Picker
 from gllm_ext._models.plan.arguments import CACHE
@@ -32,12 +32,10 @@ class Session:
     def __init__(self, model: Any, *, draft: Any = None, prompt_lookup: bool = True, has_turns: bool = True) -> None:
         self._model = model = unwrapped(model)
         self._stops = set(as_ids(model.generation_config.eos_token_id))
-        self._context, self._has_turns = Context(model) if can_step(model) else None, has_turns
+        self._context, self._has_turns = None if obstacle_to_steps(model) else Context(model), has_turns
         for each in (model, draft) if draft is not None else ():
-            if not can_step(each):
-                raise ValueError(
-                    f"speculative decoding here needs a family with a plan, not {each.config.model_type!r}"
-                )
+            if obstacle := obstacle_to_steps(each):
+                raise ValueError(f"speculative decoding here needs {obstacle}")
         self._draft = None if draft is None else DraftModel(draft, model.config.get_text_config().vocab_size)
         self._looks_up = prompt_lookup and self._context is not None and self._context.is_exact
         self._earlier: tuple[list[int], Any] = [], None  # `generate` has left this cache of these tokens.

@@ -13,7 +13,7 @@ from gllm_ext._models.decoding.grammar import Grammars
 from gllm_ext._models.decoding.picker import Picker, Settings
 from gllm_ext._models.decoding.session import Session
 from gllm_ext._models.decoding.stops import StopStrings
-from support import families
+from support import families, gguf_settings
 from support.small_models import gguf_file, load
 from support.tiers import folder_of
 from support.tiny_models import random_model, workspace
@@ -88,6 +88,13 @@ def test_a_draft_model_with_states_takes_its_own_drafts_back():
     session = Session(model := model_of("qwen35"), draft=model_of("qwen35"), prompt_lookup=False)
     assert answer(session, PROMPT, 30) == generated(model, PROMPT, 30)
     assert session.drafted >= 23  # It is the same model, so every draft is right unless its states are wrong.
+
+
+def test_a_draft_is_refused_for_a_rope_that_changes_with_the_length(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    gguf_settings.model_of("llama", rope_parameters=rope).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="needs RoPE frequencies that do not change"):
+        Session(gllm_ext.load_model(tmp_path), draft=model_of("gemma2"))
 
 
 def test_an_interrupt_leaves_no_wrong_cache(monkeypatch):
