@@ -200,6 +200,7 @@ class TileConfig:
     stage_x_blocks: int
     can_multicast: bool
     can_reduce_in_cluster: bool
+    defers_mantissas: bool
     x_block_columns: int
     x_block_bytes: int
     promotion_instructions: float

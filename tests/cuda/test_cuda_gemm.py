@@ -3,12 +3,14 @@
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import gllm_ext
 from gllm_ext import QuantizedTensor
+from gllm_ext._backends.cuda import backend as cuda
 from gllm_ext._formats.info import LAYOUTS
 from support.blocks import FORMATS, expected_weights, random_bytes, random_weight
 from support.cards import MAIN_SM, EmulatedCard, emulated_params, on_sms, sweep
@@ -150,14 +152,49 @@ def test_weights_are_rounded_at_most_three_times_over_the_types_range(loop, form
         assert ((actual - floats[:, ::3]).abs() <= 3 * rounding * sizes[:, ::3] + floor).all(), gemm
 
 
+def multiplied_and_exact_weights(loop, format):
+    """The bf16 weights are read from the f32 sums of split-K, since rounding y would add an error of its own."""
+    weight = gllm_ext.quantize(torch.randn(256, 768) + torch.linspace(-4, 4, 256)[:, None], format)
+    gemm, allocate, allocated = loop.gemms(weight._layout, torch.bfloat16)[0], cuda._workspace_and_choices, []
+
+    def keep(*arguments):
+        allocated.extend(result := allocate(*arguments))
+        return result
+
+    with mock.patch.object(cuda, "_workspace_and_choices", keep):
+        gemm.run(next(loop.cards()), torch.eye(768, dtype=torch.bfloat16)[::7], weight, parts=2)
+    return allocated[0].cpu().view(2, -1, 256).sum(0).T, weight.dequantize()[:, ::7]
+
+
 @loops_of(80, 89, 90, 100, 120)
 @pytest.mark.parametrize("format", ["q4_0", "q4_1", "q2_k", "q4_k", "q5_k", "q6_k", "q8_0", "int4"])
 def test_weights_in_bf16_are_as_close_as_if_rounded_once(loop, format):
     """Rounding a scale or an offset first would add a quarter or more. The rows' means move the offsets about."""
-    weight = gllm_ext.quantize(torch.randn(32, 256) + torch.linspace(-4, 4, 32)[:, None], format)
-    gemm, floats = loop.gemms(weight._layout, torch.bfloat16)[0], weight.dequantize()[:, ::7]
-    actual = gemm.run(next(loop.cards()), torch.eye(256, dtype=torch.bfloat16)[::7], weight).T
+    actual, floats = multiplied_and_exact_weights(loop, format)
     assert (actual - floats).norm() <= 1.03 * (floats.bfloat16() - floats).norm()
+
+
+@loops_of(80, 90)
+@pytest.mark.parametrize("format", ["q3_k", "q6_k", "iq4_xs", "iq3_s"])
+def test_a_weight_without_its_mantissa_or_an_offset_is_within_half_an_ulp(loop, format):
+    actual, floats = multiplied_and_exact_weights(loop, format)
+    assert ((actual - floats).abs() <= 2.0**-8 * floats.abs()).all()
+
+
+@loops_of(80, 90)
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "iq4_xs"])
+@pytest.mark.each_sm
+def test_block_scales_of_any_size_may_follow_each_other_in_bf16(loop, format):
+    """The accumulators change their units with each block. One block is zero, and one is constant."""
+    sizes = torch.tensor([1, 0, 3e-4, 1, 700, 0.02])
+    floats = torch.randn(20, 6, 256) * sizes[:, None]
+    floats[:, 3] = -0.37
+    weight = gllm_ext.quantize(floats.flatten(1), format)
+    x = (torch.randn(9, 6, 256) / sizes.clamp(min=1e-4)[:, None]).flatten(1).bfloat16()
+    for gemm in {gemm.tile_config.tokens: gemm for gemm in loop.gemms(format, torch.bfloat16)}.values():
+        if gemm.tile_config.tokens in (16, 64):
+            assert gemm.tile_config.defers_mantissas
+            assert_close(gemm.run(next(loop.cards()), x, weight), x, weight, weight.dequantize())
 
 
 @pytest.mark.parametrize("poison", [float("nan"), -float("inf")])

@@ -15,7 +15,7 @@ from support.blocks import FORMATS, INTEGER_FORMATS
 from support.cards import SMS
 from support.compilers import code_of, entries, joined_gemvs, step_kernels
 from support.gemms import distinct, distinct_kernels, gemm_name, gemms, narrow_and_sparse_gemms, one_of_each_input
-from support.machine_code import Instruction, disassemble, resources
+from support.machine_code import Instruction, disassemble, main_loop, resources
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 TMA_RINGS = [r"UTMALDG\.2D", "UBLKCP", r"SYNCS\.PHASECHK"]
@@ -152,6 +152,13 @@ def test_the_main_loop_has_the_intended_instructions(sm):
         if family.unit == "wgmma":  # Serialized, each would have a wait of its own.
             waits, steps = (sum(name in opcode for opcode in opcodes) for name in ("WARPGROUP.DEPBAR", "HGMMA"))
             assert waits == steps // 4 + 1
+
+
+@pytest.mark.parametrize("layout", ["q4_0", "q4_k", "_int4x128"])
+def test_the_bf16_loop_of_32_tokens_takes_at_most_3_3_instructions_for_a_weight(layout):
+    target = target_of(90)
+    (gemm,) = (gemm for gemm in gemms(target, target.families[0], layout, [BF16]) if gemm.tile_config.tokens == 32)
+    assert len(main_loop(disassemble(90, kernel_of(90, gemm)))) <= 3.3 * 16 * 256 / 32
 
 
 @pytest.mark.slow

@@ -96,6 +96,7 @@ void define_tile_configs(py::module_& module) {
       .def_readonly("stage_x_blocks", &TileConfig::stage_x_blocks)
       .def_property_readonly("can_multicast", &TileConfig::can_multicast)
       .def_property_readonly("can_reduce_in_cluster", &TileConfig::can_reduce_in_cluster)
+      .def_property_readonly("defers_mantissas", &TileConfig::defers_mantissas)
       .def_property_readonly("x_block_columns",
                              [](const TileConfig& config) { return config.traits.x_block_columns(); })
       .def_property_readonly("x_block_bytes", [](const TileConfig& config) { return config.traits.x_block_bytes(); })

@@ -7,12 +7,22 @@
 #include "cuda/common/packed_tile.cuh"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/pairs.cuh"
+#include "cuda/ptx/reciprocal.cuh"
 
 namespace gllm::cuda {
 
+// These are for a lane's two rows.
+struct Mantissas {
+  float values[2];
+  float reciprocals[2];
+};
+
 // A weight is scale * value + kOffsetSign * offset. A lane holds these for the groups in its quarter of the packed
 // tile, in its two rows.
-template <FormatId Id>
+//
+// With `DefersMantissa`, both lack a factor, which is the mantissa of the row's one block scale. What is
+// left of a scale is a small integer times a power of two, so a bf16 holds it exactly.
+template <FormatId Id, bool DefersMantissa = false>
 class Scales {
  public:
   static constexpr int kGroup = kEncoding<Id>.group() < kSubBlockK ? kEncoding<Id>.group() : kSubBlockK;
@@ -22,16 +32,25 @@ class Scales {
 
   float scales[2][kGroups];
   float offsets[2][kGroups];
+  Mantissas mantissas = {};
 
-  __device__ Scales(const PackedTile<Id>& tile, uint32_t t) {
+  // A value of 1 stands for `unit`, which is a power of two. A deferred mantissa takes that factor at no cost.
+  __device__ Scales(const PackedTile<Id>& tile, uint32_t t, float unit = 1) {
     static_for<2>([&]<int Half>() {
       float scale = 0, min = 0;
       static_for<kGroups>([&]<int Group>() {
         if constexpr (Group * kGroup % kEncoding<Id>.block == 0) {
-          scale = block_scale<Half, Group>(tile, t);
+          scale = (DefersMantissa ? 1 : unit) * block_scale<Half, Group>(tile, t);
           if constexpr (kHasOffsets) {
             const uint32_t bits = read<Field::min, Half, Group>(tile, t);
             min = kEncoding<Id>.dtype == DType::f32 ? __uint_as_float(bits) : ptx::widen_f16(bits);
+          }
+          if constexpr (DefersMantissa) {
+            const uint32_t bits = ptx::mask_and_flip<0x007fffff>(__float_as_uint(scale), __float_as_uint(unit));
+            mantissas.values[Half] = __uint_as_float(bits);
+            mantissas.reciprocals[Half] = ptx::approximate_reciprocal(mantissas.values[Half]);
+            scale = __uint_as_float(__float_as_uint(scale) & 0xff800000);
+            min *= mantissas.reciprocals[Half];
           }
         }
         scales[Half][Group] = scale;

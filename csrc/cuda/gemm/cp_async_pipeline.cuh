@@ -230,7 +230,8 @@ template <TileConfig Config>
 class CpAsyncPipeline {
  public:
   static constexpr int kXBlocks = Config.traits.x_blocks_per_w_block();
-  using WeightFragments = std::array<WeightFragment<Config.traits>, Config.warp_tiles()>;
+  using Fragment = WeightFragment<Config.traits, Config.defers_mantissas()>;
+  using WeightFragments = std::array<Fragment, Config.warp_tiles()>;
 
   __device__ CpAsyncPipeline(const GemmParams& params, const WorkTile& work, ptx::SmemAddress smem, uint32_t warp)
       : stages_(kIsAsync ? params.stages : Config.stages),
@@ -255,8 +256,7 @@ class CpAsyncPipeline {
     const ptx::SmemAddress stage = weights_.take();
     __syncwarp();
     const WeightFragments w_blocks = [&]<int... Tile>(std::integer_sequence<int, Tile...>) {
-      return WeightFragments{
-          WeightFragment<Config.traits>(stage + Tile * kWBlockBytes, stage + kWBlockBytes, threadIdx.x % kLanes)...};
+      return WeightFragments{Fragment(stage + Tile * kWBlockBytes, stage + kWBlockBytes, threadIdx.x % kLanes)...};
     }(std::make_integer_sequence<int, Config.warp_tiles()>());
     __syncwarp();
     weights_.fetch();  // These copies join the cp.async commit group of the next activation k-block.

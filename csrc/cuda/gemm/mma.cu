@@ -9,6 +9,7 @@
 // weights; in return, every warp reads the whole activation k-block.
 #include "cuda/gemm/cluster_reduction.cuh"
 #include "cuda/gemm/cp_async_pipeline.cuh"
+#include "cuda/gemm/deferred_mantissas.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/promotion.cuh"
 #include "cuda/ptx/any_mma.cuh"
@@ -115,9 +116,14 @@ __global__ void __maxnreg__((kTileConfig<F, Id, In, IsSparse, TileTokens>.regist
   if (work.is_idle(params)) return;
   CpAsyncPipeline<Config> pipeline(params, work, sync::shared_address(smem), warp);
   float4 acc[kTiles][TileTokens / 8] = {};
+  [[maybe_unused]] DeferredMantissas mantissas[kTiles];
 #pragma unroll 1
   for (uint32_t left = work.w_blocks; left > 0; --left) {
     const auto w_blocks = pipeline.next_w_blocks();
+    if constexpr (Config.defers_mantissas()) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) mantissas[tile].change_to(w_blocks[tile], acc[tile]);
+    }
     static_for<pipeline.kXBlocks>([&]<int XBlock>() {
       const ptx::SmemAddress x = pipeline.next_x_block();
       Operands a[kTiles];
@@ -135,6 +141,10 @@ __global__ void __maxnreg__((kTileConfig<F, Id, In, IsSparse, TileTokens>.regist
         multiply<Config>(a, x, acc);
       }
     });
+  }
+  if constexpr (Config.defers_mantissas()) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) mantissas[tile].apply(acc[tile]);
   }
 
 #if __CUDA_ARCH__ >= 900

@@ -66,8 +66,8 @@ struct Block {
 
   // Dequantizes one row tile's part of a stage into TMEM, and commits it.
   template <int XBlock>
-  __device__ WeightScales publish(const WeightFragment<kTraits>& w_block, ActivationCursor& at, ptx::TmemAddress rows,
-                                  uint32_t tile) {
+  __device__ WeightScales publish(const TmaPipeline<Config>::Fragment& w_block, ActivationCursor& at,
+                                  ptx::TmemAddress rows, uint32_t tile) {
     const uint32_t lane = threadIdx.x % kLanes;
     const Operands a = w_block.values.template dequantize<XBlock>();
     pipeline.activations.acquire(at);
@@ -136,6 +136,7 @@ struct Block {
         }
         release_acc(partial);
         pipeline.release_x_stage(finished, params);
+        ++finished;
       };
       const typename TmaPipeline<Config>::Share share(params, work, tile);
 #pragma unroll 1

@@ -90,6 +90,13 @@ struct TileConfig {
   constexpr bool can_reduce_in_cluster() const { return family >= Family::sm80; }
   // A stage of activations has room for this many tokens.
   constexpr int stage_tokens() const { return has_tmem(family) ? kTcgen05Tokens : tokens; }
+  // This saves an FMA for each pair of weights, but costs a multiplication of every accumulator, which must be in
+  // registers. deferred_mantissas.cuh explains it.
+  constexpr bool defers_mantissas() const {
+    const Encoding& weight = traits.encoding();
+    return traits.input == Input::bf16 && !has_tmem(family) && tokens <= 64 && weight.has(Field::sub_scale) &&
+           weight.dtype == DType::f16 && weight.block == kPackedTileColumns;
+  }
   constexpr int warp_tiles() const { return rows / kTileRows / kConsumerWarps; }
   constexpr int x_scale_bytes() const { return stage_tokens() * traits.x_scale_bytes(); }  // per stage
   // Without TMA's swizzle, this padding avoids bank conflicts.

@@ -27,6 +27,7 @@ struct TmaPipeline {
   static constexpr int kStageBoxes = Config.stage_x_blocks * kTraits.sparsity();
   static constexpr int kStagesPerWBlock = kXBlocks / Config.stage_x_blocks;
   static_assert(Config.stage_x_blocks == 1 || kXScaleBytes == 0);
+  using Fragment = WeightFragment<kTraits, Config.defers_mantissas()>;
   using ActivationCursor = sync::Pipeline<Config.stages>::Cursor;
   using WeightCursor = sync::Pipeline<Config.weight_stages>::Cursor;
 
@@ -154,11 +155,10 @@ struct TmaPipeline {
           w_blocks(ptx::value_of_lane(work.w_blocks, 0)) {}
   };
 
-  __device__ WeightFragment<kTraits> take_w_block(WeightCursor& at, const Share& share) {
+  __device__ Fragment take_w_block(WeightCursor& at, const Share& share) {
     const uint32_t lane = share.lane, tile = share.tile;
     weights.wait(at);
-    const WeightFragment<kTraits> w_block(sync::shared_address(weight_stages[at.stage][tile]), metadata(at, tile),
-                                          lane);
+    const Fragment w_block(sync::shared_address(weight_stages[at.stage][tile]), metadata(at, tile), lane);
     finish_loads();
     if (lane == 0) weights.release(at);
     ++at;
@@ -166,7 +166,7 @@ struct TmaPipeline {
   }
 
   // Each consumer warp calls this, which releases the stage to every block that fills it.
-  __device__ void release_x_stage(ActivationCursor& at, const GemmParams& params) {
+  __device__ void release_x_stage(ActivationCursor at, const GemmParams& params) {
     if constexpr (kTraits.is_promoted()) finish_loads();
     const uint32_t lane = threadIdx.x % kLanes;
     if constexpr (Config.can_multicast()) {
@@ -174,7 +174,6 @@ struct TmaPipeline {
     } else {
       if (lane == 0) activations.release(at);
     }
-    ++at;
   }
 
   // An arrival does not wait for a warp's loads, and TMA could overtake them.

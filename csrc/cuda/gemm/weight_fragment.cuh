@@ -58,11 +58,12 @@ class MetadataFragment {
   uint32_t sub_blocks_[Traits.w_block_columns() / kSubBlockK];
 };
 
-template <GemmTraits Traits>
+template <GemmTraits Traits, bool DefersMantissas>
 struct WeightFragment {
   static constexpr FormatId kId = Traits.format;
   using Packed = std::conditional_t<Traits.type() == DType::bf16 && kHasIntegerCodes<kId> && !kHasTinyScales<kId>,
-                                    WeightOnlyIntegers<kId>, WeightOnlyPacked<kId, Traits.type()>>;
+                                    WeightOnlyIntegers<kId, DefersMantissas>,
+                                    WeightOnlyPacked<kId, Traits.type(), DefersMantissas>>;
   using WeightOnly = std::conditional_t<is_dense(kId), WeightOnlyDense<kId, Traits.type()>, Packed>;
   using LowPrecision = std::conditional_t<is_dense(Traits.format), LowPrecisionDense, LowPrecisionPacked<Traits>>;
 

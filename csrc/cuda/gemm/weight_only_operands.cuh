@@ -41,12 +41,15 @@ template <FormatId Id>
 inline constexpr bool kHasTinyScales = kEncoding<Id>.dtype != DType::f16 && kEncoding<Id>[Field::code].bits == 8;
 
 // Scales are combined in f32. In f16 they are then rounded, and one instruction scales a pair of exact integers. A bf16
-// has too few bits to be rounded twice, so its scale comes in two pieces.
-template <FormatId Id, DType Type>
+// has too few bits to be rounded twice, so its scale comes in two pieces, unless its mantissa is deferred.
+template <FormatId Id, DType Type, bool DefersMantissa>
 class WeightOnlyPacked {
  public:
+  Mantissas mantissas;
+
   __device__ WeightOnlyPacked(ptx::SmemAddress w_block, uint32_t lane) : packed_tile_(w_block, lane), t_(lane % 4) {
-    const Scales<Id> own(packed_tile_, t_);
+    const Scales<Id, DefersMantissa> own(packed_tile_, t_);
+    mantissas = own.mantissas;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const float upper = own.scales[0][group], lower = own.scales[1][group];
@@ -91,8 +94,8 @@ class WeightOnlyPacked {
   static constexpr DType kValueType = kScalesInF32 ? DType::f16 : Type;
   static_assert(kValueType == DType::f16 || !kHasOffsets, "only WeightOnlyIntegers takes an offset in bf16");
   // Other kinds of scale are exact in bf16.
-  static constexpr bool kSplitsScales =
-      Type == DType::bf16 && !kScalesInF32 && (kEncoding<Id>.dtype == DType::f16 || kEncoding<Id>.dtype == DType::f32);
+  static constexpr bool kSplitsScales = Type == DType::bf16 && !kScalesInF32 && !DefersMantissa &&
+                                        (kEncoding<Id>.dtype == DType::f16 || kEncoding<Id>.dtype == DType::f32);
 
   // This holds a number for each of the lane's two rows.
   using Halves = std::conditional_t<kScalesInF32, float2, uint32_t>;
@@ -147,15 +150,19 @@ class WeightOnlyPacked {
 //     value = code - zero        rest = value * low + residue        weight = value * high + rest
 //
 // The scale is high + low. An offset is split into a whole number of scales, which is the zero, and a residue of at
-// most half a scale. So the value is exact, and the rest is small beside the group's weights.
-template <FormatId Id>
+// most half a scale. So the value is exact, and the rest is small beside the group's weights. If the scale's
+// mantissa is deferred, low is zero, and two FMAs do.
+template <FormatId Id, bool DefersMantissa>
 class WeightOnlyIntegers {
  public:
+  Mantissas mantissas;
+
   __device__ WeightOnlyIntegers(ptx::SmemAddress w_block, uint32_t lane) : packed_tile_(w_block, lane) {
-    const Scales<Id> own(packed_tile_, lane % 4);
+    const Scales<Id, DefersMantissa> own(packed_tile_, lane % 4, kSubnormalUnit);
+    mantissas = own.mantissas;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const float upper = kSubnormalUnit * own.scales[0][group], lower = kSubnormalUnit * own.scales[1][group];
+      const float upper = own.scales[0][group], lower = own.scales[1][group];
       Group& to = groups_[group];
       to.high = ptx::pack<kType>(upper, lower);
       const float2 high = ptx::unpack_bf16(to.high);
@@ -216,7 +223,7 @@ class WeightOnlyIntegers {
   __device__ Group fetch(int index) const {
     Group group = groups_[index % kGroups];
     group.high = ptx::value_in_quad(group.high, index / kGroups);
-    group.low = ptx::value_in_quad(group.low, index / kGroups);
+    if constexpr (!DefersMantissa) group.low = ptx::value_in_quad(group.low, index / kGroups);
     if constexpr (kHasOffsets) {
       group.negated_zero = ptx::value_in_quad(group.negated_zero, index / kGroups);
       group.residue = ptx::value_in_quad(group.residue, index / kGroups);
@@ -229,8 +236,8 @@ class WeightOnlyIntegers {
     const uint32_t values =
         code_pair_plus<Half, Vec>(packed_tile_, kHasOffsets ? ptx::broadcast<Half>(group.negated_zero)
                                                             : negated_zero_pair<Half, Vec>(packed_tile_));
-    const uint32_t rest =
-        ptx::fma_pairs<kType>(values, ptx::broadcast<Half>(group.low), ptx::broadcast<Half>(group.residue));
+    uint32_t rest = ptx::broadcast<Half>(group.residue);
+    if constexpr (!DefersMantissa) rest = ptx::fma_pairs<kType>(values, ptx::broadcast<Half>(group.low), rest);
     return ptx::fma_pairs<kType>(values, ptx::broadcast<Half>(group.high), rest);
   }
 

@@ -7,6 +7,7 @@
 // Dequantized weights never touch smem. A consumer warp dequantizes one k-block while the tensor cores multiply the one
 // before. A work tile ends in one of three epilogues: tma_epilogue.cuh, cluster_reduction.cuh, or else epilogue.cuh.
 #include "cuda/gemm/cluster_reduction.cuh"
+#include "cuda/gemm/deferred_mantissas.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/promotion.cuh"
 #include "cuda/gemm/tma_epilogue.cuh"
@@ -85,14 +86,18 @@ __device__ inline void consume(const GemmParams& params, const TensorMap& y, Sha
   constexpr int kOverlap = TmaPipeline<Config>::kXBlocks >= 4 && !Config.traits.is_promoted() ? 1 : 0;
   static_assert(kOverlap == 1 || Config.stage_x_blocks == 1);
   typename TmaPipeline<Config>::WeightCursor weight;
-  typename TmaPipeline<Config>::ActivationCursor x_block, finished;
+  typename TmaPipeline<Config>::ActivationCursor x_block, previous;
 
   for_each_work_tile(params, [&](const WorkTile& work) {
     float4 acc[Config.tokens / 8] = {};
     ptx::pin(acc);
     const typename TmaPipeline<Config>::Share share(params, work, warp);
+    [[maybe_unused]] DeferredMantissas mantissas;
 #pragma unroll 1
     for (uint32_t i = 0; i < share.w_blocks; ++i) {
+      // Rings that turn together need only one cursor.
+      if constexpr (Config.stages == Config.weight_stages && TmaPipeline<Config>::kStagesPerWBlock == 1)
+        weight = x_block;
       const auto w_block = pipeline.take_w_block(weight, share);
       static_for<TmaPipeline<Config>::kXBlocks>([&]<int XBlock>() {
         Operands a = w_block.template dequantize<XBlock>();
@@ -106,17 +111,28 @@ __device__ inline void consume(const GemmParams& params, const TensorMap& y, Sha
         }
         if constexpr (Config.traits.is_promoted()) {
           multiply_and_promote<Config>(acc, a, pipeline.x_block(x_block), pipeline.x_scales(x_block));
+        } else if constexpr (Config.defers_mantissas() && XBlock == 0) {
+          // The few MMAs of a small tile have had the time of this k-block's dequantizing to end.
+          ptx::wgmma_wait<0>();
+          ptx::pin(acc);
+          mantissas.change_to(w_block, acc);
+          ptx::pin(acc);
+          start_wgmma<Config>(acc, a, pipeline.x_block(x_block), 0);
         } else {
           start_wgmma<Config>(acc, a, pipeline.x_block(x_block), kInStage * kXBlockSteps);
           ptx::wgmma_wait<kOverlap>();
         }
+        if constexpr (kInStage == 0) {
+          if (XBlock >= kOverlap || i > 0) pipeline.release_x_stage(kOverlap > 0 ? previous : x_block, params);
+          previous = x_block;
+        }
         if constexpr (kInStage + 1 == Config.stage_x_blocks) ++x_block;
-        if (kInStage == 0 && (XBlock >= kOverlap || i > 0)) pipeline.release_x_stage(finished, params);
       });
     }
     ptx::wgmma_wait<0>();
     ptx::pin(acc);
-    if constexpr (kOverlap > 0) pipeline.release_x_stage(finished, params);
+    if constexpr (kOverlap > 0) pipeline.release_x_stage(previous, params);
+    if constexpr (Config.defers_mantissas()) mantissas.apply(acc);
 
     if (Config.traits.input != Input::tf32 && params.stores_by_tma) {
       storage.tma_epilogue.store(params, y, work, warp, acc);

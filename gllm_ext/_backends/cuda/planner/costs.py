@@ -61,6 +61,8 @@ def gemm_instructions(problem: MatmulProblem, family: Family, config: "_native.T
     multiplying = 0 if family.is_persistent else token_bytes / (32 if family is WMMA else 96)
     if problem.precision == "exact":
         dequantizing = _native.dequant_instructions(problem.value_format) + _SCALING_INSTRUCTIONS[problem.dtype]
+        if config.defers_mantissas:  # It saves an FMA for each pair, and scales the accumulators once for 256 columns.
+            dequantizing += config.tokens / _native.PACKED_TILE_COLUMNS - 0.5
     else:
         dequantizing = _LOW_PRECISION_INSTRUCTIONS
     stored = (dequantizing + family.tuning.loop_instructions) / (2 if problem.is_sparse else 1)
