@@ -94,7 +94,9 @@ struct TileConfig {
   // registers. deferred_mantissas.cuh explains it.
   constexpr bool defers_mantissas() const {
     const Encoding& weight = traits.encoding();
-    return traits.input == Input::bf16 && !has_tmem(family) && tokens <= 64 && weight.has(Field::sub_scale) &&
+    const int most_tokens =
+        weight.is_grid() && !is_persistent(family) ? 32 : 64;  // Two row tiles of a grid would spill.
+    return traits.input == Input::bf16 && !has_tmem(family) && tokens <= most_tokens && weight.has(Field::sub_scale) &&
            weight.dtype == DType::f16 && weight.block == kPackedTileColumns;
   }
   constexpr int warp_tiles() const { return rows / kTileRows / kConsumerWarps; }
