@@ -30,8 +30,9 @@ class WideLoop(Loop):
         weight, floats = random_weight(gemm.format, rows, awkward_columns(gemm.format, columns))
         x = torch.randn(tokens, floats.shape[1], dtype=gemm.dtype)
         results = [gemm.run(card, x, weight, bias, activation, parts, cluster) for card in self.cards(**options)]
-        # Rounding a scale to bf16 moves a whole group alike, by up to 1/256, so the reference gets the same weights.
-        if gemm.dtype == torch.bfloat16:
+        # Rounding to bf16 moves all of a group's equal weights alike, by up to 1/256, so the reference gets the same
+        # weights. Without their mantissas they round in another way, and the reference keeps the exact ones.
+        if gemm.dtype == torch.bfloat16 and not gemm.tile_config.defers_mantissas:
             weight = gllm_ext.quantize(floats, "bf16")
         assert_close(results[0], x, weight, floats, bias, activation, tolerances=TF32_TOLERANCES)
         assert torch.equal(results[0], results[-1]), "the order in which warps and blocks ran has changed the bits"
@@ -113,7 +114,7 @@ def test_a_cluster_adds_up_its_splits_to_the_same_bits_as_the_second_kernel(loop
     weight, floats = random_weight("q4_k", rows, 256 * columns)
     x, bias = torch.randn(tokens, 256 * columns, dtype=gemm.dtype), torch.randn(rows)
     expected = gemm.run(next(loop.cards()), x, weight, bias, "silu", parts)
-    assert_close(expected, x, gllm_ext.quantize(floats, "bf16"), floats, bias, "silu")
+    assert_close(expected, x, weight, floats, bias, "silu")
     for card in loop.cards(sm_count=2):
         assert torch.equal(gemm.run(card, x, weight, bias, "silu", parts, cluster=parts), expected)
 
@@ -152,9 +153,9 @@ def test_weights_are_rounded_at_most_three_times_over_the_types_range(loop, form
         assert ((actual - floats[:, ::3]).abs() <= 3 * rounding * sizes[:, ::3] + floor).all(), gemm
 
 
-def multiplied_and_exact_weights(loop, format):
+def multiplied_and_exact_weights(loop, format, spread=1):
     """The bf16 weights are read from the f32 sums of split-K, since rounding y would add an error of its own."""
-    weight = gllm_ext.quantize(torch.randn(256, 768) + torch.linspace(-4, 4, 256)[:, None], format)
+    weight = gllm_ext.quantize(spread * torch.randn(256, 768) + torch.linspace(-4, 4, 256)[:, None], format)
     gemm, allocate, allocated = loop.gemms(weight._layout, torch.bfloat16)[0], cuda._workspace_and_choices, []
 
     def keep(*arguments):
@@ -171,6 +172,14 @@ def multiplied_and_exact_weights(loop, format):
 def test_weights_in_bf16_are_as_close_as_if_rounded_once(loop, format):
     """Rounding a scale or an offset first would add a quarter or more. The rows' means move the offsets about."""
     actual, floats = multiplied_and_exact_weights(loop, format)
+    assert (actual - floats).norm() <= 1.03 * (floats.bfloat16() - floats).norm()
+
+
+@loops_of(80, 90)
+@pytest.mark.parametrize("format", ["q4_1", "q5_1"])
+@pytest.mark.parametrize("spread", [0, 1e-5, 1e-4, 1e-3])
+def test_a_nearly_constant_group_is_rounded_once_too(loop, format, spread):
+    actual, floats = multiplied_and_exact_weights(loop, format, spread)
     assert (actual - floats).norm() <= 1.03 * (floats.bfloat16() - floats).norm()
 
 

@@ -168,10 +168,17 @@ class WeightOnlyIntegers {
       const float2 high = ptx::unpack_bf16(to.high);
       to.low = ptx::pack<kType>(upper - high.x, lower - high.y);
       if constexpr (kHasOffsets) {
-        const float2 first = split_offset(upper, own.offsets[0][group]);
-        const float2 second = split_offset(lower, own.offsets[1][group]);
-        to.negated_zero = ptx::pack<kType>(first.x, second.x);
+        float2 first = split_offset(upper, own.offsets[0][group]), second = split_offset(lower, own.offsets[1][group]);
         to.residue = ptx::pack<kType>(first.y, second.y);
+        // A nearly constant group with an offset of its own has a large residue. The zero takes what rounding that
+        // lost.
+        if constexpr (!kEncoding<Id>.has(Field::sub_min)) {
+          const float2 residue = ptx::unpack_bf16(to.residue);
+          constexpr float kReach = 256;  // The values need not stay exact, since they are small beside such a residue.
+          first.x = fmaf(place_of((first.y - residue.x) / kReach, upper) - 0.5f, kReach, first.x);
+          second.x = fmaf(place_of((second.y - residue.y) / kReach, lower) - 0.5f, kReach, second.x);
+        }
+        to.negated_zero = ptx::pack<kType>(first.x, second.x);
       }
     }
   }
@@ -208,14 +215,17 @@ class WeightOnlyIntegers {
     uint32_t residue = twice(0x8000);
   };
 
-  // Returns the negated zero and the residue. The zero stays within 128, so that a bf16 holds every value. Saturating
-  // also takes care of a scale of 0.
-  __device__ static float2 split_offset(float scale, float stored) {
+  // Returns offset / scale + 0.5, from 0 to 1. Saturating also takes care of a scale of 0.
+  __device__ static float place_of(float offset, float scale) {
     static_assert(kSubnormalUnit == 256, "so that saturating leaves 128 on each side");
+    return __saturatef(fmaf(offset, ptx::approximate_reciprocal(scale), 0.5f));
+  }
+
+  // Returns the negated zero and the residue. The zero stays within 128, so that a bf16 holds every value.
+  __device__ static float2 split_offset(float scale, float stored) {
     constexpr float kRounder = 0x1.8p23f / kSubnormalUnit;
     const float offset = Scales<Id>::kOffsetSign < 0 ? -stored : stored;
-    const float place = __saturatef(fmaf(offset, ptx::approximate_reciprocal(scale), 0.5f));
-    const float negated_zero = (place + (kRounder - 0.5f)) - kRounder;
+    const float negated_zero = (place_of(offset, scale) + (kRounder - 0.5f)) - kRounder;
     return {negated_zero, fmaf(scale, -negated_zero, offset)};
   }
 
