@@ -11,7 +11,7 @@
 
 namespace gllm::cuda {
 
-// These are for a lane's two rows.
+// These are the factors that Scales has left out of a lane's two rows, for the accumulators to take.
 struct Mantissas {
   float values[2];
   float reciprocals[2];

@@ -86,7 +86,7 @@ struct TileConfig {
 
   // Blocks that share an SM have so few tokens that multicasting them would save nothing.
   constexpr bool can_multicast() const { return is_persistent(family) && blocks_per_sm == 1; }
-  // That also takes a GPU with clusters, which the families of mma.sync do not imply.
+  // The GPU must have clusters too. Of those that run mma.sync, only SM90 and later do.
   constexpr bool can_reduce_in_cluster() const { return family >= Family::sm80; }
   // A stage of activations has room for this many tokens.
   constexpr int stage_tokens() const { return has_tmem(family) ? kTcgen05Tokens : tokens; }
@@ -94,8 +94,8 @@ struct TileConfig {
   // registers. deferred_mantissas.cuh explains it.
   constexpr bool defers_mantissas() const {
     const Encoding& weight = traits.encoding();
-    const int most_tokens =
-        weight.is_grid() && !is_persistent(family) ? 32 : 64;  // Two row tiles of a grid would spill.
+    // At 64 tokens a warp of mma.sync has two row tiles, and the lookups of IQ1 to IQ3 would then spill.
+    const int most_tokens = weight.is_grid() && !is_persistent(family) ? 32 : 64;
     return traits.input == Input::bf16 && !has_tmem(family) && tokens <= most_tokens && weight.has(Field::sub_scale) &&
            weight.dtype == DType::f16 && weight.block == kPackedTileColumns;
   }

@@ -170,8 +170,7 @@ class WeightOnlyIntegers {
       if constexpr (kHasOffsets) {
         float2 first = split_offset(upper, own.offsets[0][group]), second = split_offset(lower, own.offsets[1][group]);
         to.residue = ptx::pack<kType>(first.y, second.y);
-        // A nearly constant group with an offset of its own has a large residue. The zero takes what rounding that
-        // lost.
+        // A nearly constant group of q4_1 or q5_1 has a large residue, whose rounding error is added to the zero.
         if constexpr (!kEncoding<Id>.has(Field::sub_min)) {
           const float2 residue = ptx::unpack_bf16(to.residue);
           constexpr float kReach = 256;  // The values need not stay exact, since they are small beside such a residue.

@@ -112,7 +112,7 @@ __device__ inline void consume(const GemmParams& params, const TensorMap& y, Sha
         if constexpr (Config.traits.is_promoted()) {
           multiply_and_promote<Config>(acc, a, pipeline.x_block(x_block), pipeline.x_scales(x_block));
         } else if constexpr (Config.defers_mantissas() && XBlock == 0) {
-          // The few MMAs of a small tile have had the time of this k-block's dequantizing to end.
+          // Rescaling needs all MMAs to have ended. A small tile's should have, while this k-block was dequantized.
           ptx::wgmma_wait<0>();
           ptx::pin(acc);
           mantissas.change_to(w_block, acc);
